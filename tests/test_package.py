@@ -20,7 +20,7 @@ LAYERS = {
     "planner/coshard": "errors limits arrays lazy doctor files placement workload topology "
     "profile schedule cost search candidates plan calibration report cli "
     "pytest_plugin __main__ __init__",
-    "sharders/coshard_torch": "upstream comm kernels engine resharding tensors sharding "
+    "sharders/coshard_torch": "upstream primitives comm backends stores engine resharding tensors sharding "
     "planning checkpoint training train verify calibrate __init__",
 }
 

@@ -10,14 +10,34 @@ from pathlib import Path
 
 import torch
 
+import coshard
+from coshard.plan.shrink import shrink_workload
+from coshard.workload.access import Access
 from coshard_torch import comm
 from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.job import keep_freed_memory, quiet_torchrec
 from coshard_torch.training.model import Embeddings, shard, take_step, unfused_optimizers
 
 WORKLOADS = Path(__file__).parents[2] / "examples" / "workloads"
+# For each model, the most rows a table and the batch on each rank.
+SHRUNKEN = {
+    "mlperf_dcnv2": (100_000, 1024),
+    "criteo_terabyte": (200_000, 2048),
+    "nvidia_tiny": (200_000, 8192),
+    "hugectr_510": (4_000, 128),
+    "sequences": (500_000, 256),
+    "meta_sample_40": (60_000, 256),
+}
+SKEWS = {"uniform": None, "skewed": Access(zipf=1.1, shuffled=True)}
 _BATCHES = 4
 _M_MMAP_THRESHOLD = -3
+
+
+def shrunken(name, ids):
+    rows, batch_size = SHRUNKEN[name]
+    workload = shrink_workload(coshard.Workload.load(WORKLOADS / f"{name}.json"), rows)
+    tables = [table.model_copy(update={"access": SKEWS[ids]}) for table in workload.tables]
+    return workload.replace(name=name, tables=tables, batch_size=batch_size)
 
 
 class Inputs:
@@ -54,14 +74,14 @@ class Step:
         torch.autograd.backward(outputs, [output.detach() for output in outputs])
         take_step(self._unfused)
 
-    def timed(self, steps, warm_up=0):
+    def timed(self, steps, warm_up=0, clock=time.perf_counter):
         """The median ms of a step, on the slowest rank."""
         times = []
         for _ in range(warm_up + steps):
             self._group.barrier()
-            began = time.perf_counter()
+            began = clock()
             self()
-            times.append(1000 * (time.perf_counter() - began))
+            times.append(1000 * (clock() - began))
         return statistics.median(self._group.all_reduce(torch.tensor(times[warm_up:]), "max").tolist())
 
 

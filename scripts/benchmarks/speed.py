@@ -5,29 +5,23 @@ torchrun --standalone --nproc-per-node 2 scripts/benchmarks/speed.py --topology 
 
 import argparse
 import statistics
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from common import WORKLOADS, Inputs, Step, peak_bytes, start
+from common import SHRUNKEN, SKEWS, Inputs, Step, peak_bytes, shrunken, start
 from judge import meta_model, pooling_constraints
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.sharding_plan import get_default_sharders
 
 import coshard
 import coshard_torch
-from coshard.plan.shrink import shrink_workload
 from coshard_torch import comm
 from coshard_torch.training.model import with_module_names
 
-# For each model, the most rows a table and the batch on each rank.
-SHRUNKEN = {
-    "mlperf_dcnv2": (100_000, 1024),
-    "criteo_terabyte": (200_000, 2048),
-    "nvidia_tiny": (200_000, 8192),
-    "hugectr_510": (4_000, 128),
-    "sequences": (500_000, 256),
-}
+# For the host's time: a model, and how many of its tables to take.
+AT_4_SAMPLES = [("criteo_terabyte", 13), ("criteo_terabyte", 26), ("hugectr_510", 510)]
 
 
 def torchrec_plan(workload, group, cache):
@@ -45,41 +39,56 @@ def torchrec_plan(workload, group, cache):
     return coshard.Plan.load(cache)
 
 
-def plans_of(name, topology, group, folder):
-    rows, batch_size = SHRUNKEN[name]
-    workload = shrink_workload(coshard.Workload.load(WORKLOADS / f"{name}.json"), rows).replace(
-        batch_size=batch_size
-    )
+def plans_of(workload, topology, group, folder):
     ours = with_module_names(coshard.make_plan(workload, topology))
-    theirs = torchrec_plan(ours.workload, group, folder / f"{name}-{rows}-{batch_size}-{group.size}.json")
+    # TorchRec's planner takes no skew, so one plan of its serves for both kinds of ids.
+    shape = f"{len(workload.tables)}x{workload.batch_size}-{group.size}"
+    theirs = torchrec_plan(ours.workload, group, folder / f"{workload.name}-{shape}.json")
     stock = replace(ours, target="torchrec", layouts=theirs.layouts)
     return {"stock": stock, "control": stock, "same": replace(stock, target="coshard"), "ours": ours}
 
 
-def race(plans, group, rounds):
+def race(plans, group, rounds, measure):
+    """For each arm, stock's time over its own in each round; and stock's median ms."""
     inputs = Inputs(plans["ours"].workload, group)
     steps = {arm: Step(plan, group, inputs) for arm, plan in plans.items()}
     times = {arm: [] for arm in steps}
     for number in range(1 + rounds):
         order = list(steps)[number % len(steps) :] + list(steps)[: number % len(steps)]
         for arm in order:
-            times[arm].append(steps[arm].timed(3))
-    return {arm: measured[1:] for arm, measured in times.items()}
+            times[arm].append(measure(steps[arm]))
+    ratios = {arm: [a / b for a, b in zip(times["stock"], times[arm], strict=True)][1:] for arm in times}
+    return ratios, statistics.median(times["stock"][1:])
+
+
+def spread(ratios):
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    return f"{middle:8.2f} ({low:.2f}-{high:.2f})"
 
 
 def report_times(plans, group, rounds, say):
-    say(f"{'model':16} {'stock ms':>9} {'control (quartiles)':>22} {'same layouts':>13} {'our plan':>9}")
+    say(f"{'model':16} {'stock ms':>9} {'control':>20} {'same layouts':>20} {'our plan':>20}")
     speedups = []
     for name, arms in plans.items():
-        times = race(arms, group, rounds)
-        ratios = {arm: [a / b for a, b in zip(times["stock"], times[arm], strict=True)] for arm in times}
-        low, control, high = statistics.quantiles(ratios["control"], n=4)
+        ratios, stock_ms = race(arms, group, rounds, lambda step: step.timed(3))
         speedups.append(statistics.median(ratios["ours"]))
-        say(
-            f"{name:16} {statistics.median(times['stock']):9.1f} {control:10.2f} ({low:.2f}-{high:.2f}) "
-            f"{statistics.median(ratios['same']):13.2f} {speedups[-1]:9.2f}"
-        )
-    say(f"Times as fast as stock. Geometric mean of our plan: {statistics.geometric_mean(speedups):.2f}")
+        say(f"{name:16} {stock_ms:9.1f}", *(spread(ratios[arm]) for arm in ("control", "same", "ours")))
+    say(
+        f"Times as fast as stock, with quartiles. Our plan: geometric mean "
+        f"{statistics.geometric_mean(speedups):.2f}, median {statistics.median(speedups):.2f}"
+    )
+
+
+def report_host_times(args, group, say):
+    say(f"{'tables':>6} {'stock ms':>9} {'control':>20} {'same layouts':>20} {'our plan':>20}")
+    for name, count in AT_4_SAMPLES:
+        workload = shrunken(name, "uniform")
+        workload = workload.replace(tables=workload.tables[:count], batch_size=4)
+        plans = plans_of(workload, args.topology, group, args.cache)
+        ratios, stock_ms = race(plans, group, args.rounds, lambda step: step.timed(20, clock=time.thread_time))
+        shares = {arm: [1 / ratio for ratio in each] for arm, each in ratios.items()}
+        say(f"{count:6} {stock_ms:9.2f}", *(spread(shares[arm]) for arm in ("control", "same", "ours")))
+    say("The main thread's CPU time for a step of 4 samples, as a share of stock's, with quartiles")
 
 
 def report_memory(plans, group, say):
@@ -97,12 +106,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--cache", type=Path, default=Path("out/torchrec-plans"))
+    parser.add_argument("--ids", choices=SKEWS, help="only this kind of ids")
+    parser.add_argument("--host", action="store_true", help="measure the host's time at 4 samples a batch")
     args, group, say = start(parser)
-    plans = {name: plans_of(name, args.topology, group, args.cache) for name in SHRUNKEN if args.only in name}
-    if args.memory:
-        report_memory(plans, group, say)
-    else:
-        report_times(plans, group, args.rounds, say)
+    if args.host:
+        report_host_times(args, group, say)
+    for ids in [] if args.host else [args.ids] if args.ids else SKEWS:
+        say(f"With {ids} ids")
+        chosen = {name: shrunken(name, ids) for name in SHRUNKEN if args.only in name}
+        plans = {name: plans_of(each, args.topology, group, args.cache) for name, each in chosen.items()}
+        if args.memory:
+            report_memory(plans, group, say)
+        else:
+            report_times(plans, group, args.rounds, say)
     comm.release()
 
 

@@ -6,7 +6,7 @@ from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from coshard_torch.checkpoint.api import load_checkpoint, save_checkpoint
-    from coshard_torch.engine.engine import IdOutOfRangeError
+    from coshard_torch.engine.faults import IdOutOfRangeError
     from coshard_torch.planning.collections import workload_of
     from coshard_torch.planning.conversion import import_plan, sharding_plan
     from coshard_torch.planning.live import reshard
@@ -25,10 +25,10 @@ __all__ = [
     "workload_of",
 ]
 
-# Names load on first use, so that the plain kernel and the calibration work without torchrec.
+# Names load on first use, so that the primitives and the calibration work without torchrec.
 _MODULES = {
     "checkpoint.api": ("load_checkpoint", "save_checkpoint"),
-    "engine.engine": ("IdOutOfRangeError",),
+    "engine.faults": ("IdOutOfRangeError",),
     "planning.collections": ("workload_of",),
     "planning.conversion": ("import_plan", "sharding_plan"),
     "planning.planner": ("Planner",),

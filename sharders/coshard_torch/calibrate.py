@@ -17,6 +17,7 @@ from coshard.plan.model import Plan
 from coshard.topology.files import TopologyFile
 from coshard.topology.hardware import Calibration, HardwareProfile, Link, Source
 from coshard.topology.machine import Machine
+from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.devices import detect_device
 from coshard_torch.comm.group import Group
@@ -47,9 +48,10 @@ def calibrate(
         scale = 1 if group.device.type == "cpu" else _ACCELERATOR_SCALE
 
         def described(**figures: Any) -> TopologyFile:
-            kernel = "fbgemm" if find_spec("fbgemm_gpu") and group.device.type in ("cpu", "cuda") else "plain"
+            kernel = backend_for(group.device, "auto").name
+            kernel += " and fbgemm" * (group.device.type == "cuda" and find_spec("fbgemm_gpu") is not None)
             source = Source(
-                origin=f"coshard_torch.calibrate, torch {torch.__version__}, {kernel} kernel", measured=True
+                origin=f"coshard_torch.calibrate, torch {torch.__version__}, {kernel} kernels", measured=True
             )
             profile = HardwareProfile(name=name, sources=dict.fromkeys(figures, source), **figures)
             return TopologyFile(

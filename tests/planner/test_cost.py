@@ -32,7 +32,7 @@ def test_a_whole_table_costs_its_holder_every_ranks_lookups():
     found = cost(layout([3]))
     assert found[Part.LOOKUP, 3] == pytest.approx(8 * (BATCH * POOLING * (8 + 4 * DIM) + VECTORS) / 1e9)
     assert found[Part.FORWARD, 3] == found[Part.BACKWARD, 3] == pytest.approx(7 * VECTORS / 1e8)
-    assert found[Part.IDS, 3] == pytest.approx(7 * (BATCH * (4 * POOLING + 1) + 16) / 1e8)
+    assert found[Part.IDS, 3] == pytest.approx(7 * (BATCH * (4 * POOLING + 1) + 24) / 1e8)
     assert not found[[Part.LOOKUP, Part.FORWARD, Part.WEIGHTS], :3].any()
 
 

@@ -184,7 +184,7 @@ def test_a_device_from_outside_the_package_plans_and_trains(tmp_path, monkeypatc
 
 def test_the_plain_parts_import_without_torchrec_or_fbgemm():
     modules = (
-        "coshard_torch.comm, coshard_torch.tensors, coshard_torch.kernels.plain, coshard_torch.calibrate"
+        "coshard_torch.comm, coshard_torch.tensors, coshard_torch.engine.engine, coshard_torch.calibrate"
     )
     done = run(
         [

@@ -34,12 +34,12 @@ KILLED_ONCE = """
 import itertools, os, runpy, signal
 from coshard_torch.engine.engine import Engine
 
-def route(self, batch, steps=itertools.count(1), original=Engine.route):
+def send_counts(*arguments, steps=itertools.count(1), original=Engine.send_counts):
     if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], next(steps)) == ("1", "0", 5):
         os.kill(os.getpid(), signal.SIGKILL)
-    return original(self, batch)
+    return original(*arguments)
 
-Engine.route = route
+Engine.send_counts = send_counts
 runpy.run_module("coshard_torch.train", run_name="__main__")
 """
 

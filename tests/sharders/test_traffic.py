@@ -148,5 +148,5 @@ def test_a_steps_collectives_and_operations_do_not_grow_with_its_tables():
     (few_calls, few), (many_calls, many) = (
         run_ranks(4, work_of_a_step, n, local=2, metered=True)[1] for n in (60, 600)
     )
-    assert few_calls == many_calls == 11
+    assert few_calls == many_calls == 9
     assert many <= 1.1 * few

@@ -6,6 +6,12 @@ import torch
 
 import coshard_torch.training.comparison
 import coshard_torch.training.loop  # noqa: F401
+from coshard_torch.backends.numba import NUMBA
+from coshard_torch.engine.trial import run_trial
+from tests.support.cases import random_case
 
 torch.set_num_threads(1)
 logging.disable(logging.WARNING)
+# Otherwise every rank would compile or load the kernels for itself.
+for seed in range(6):
+    run_trial(random_case(seed), NUMBA, torch.device("cpu"))

@@ -5,13 +5,13 @@ from itertools import count
 from random import Random
 from typing import Any, get_args
 
-from coshard.placement.layout import Exchange, Layout, Region
+from coshard.placement.layout import ExchangeName, Layout, Region
 from coshard.placement.mesh import Mesh, Replicate, Shard
 from coshard.plan.model import Plan
 from coshard.topology.machine import Machine
 from coshard.workload.model import Optimizer, Workload, state_values
 
-_WAYS: tuple[tuple[str, Exchange], ...] = (
+_WAYS: tuple[tuple[str, ExchangeName], ...] = (
     ("whole", "dense"),
     ("whole", "dense"),
     ("whole", "unique"),
@@ -72,7 +72,7 @@ def probes(machine: Machine, scale: float) -> Iterator[Plan]:
         yield Plan(workload, machine, "coshard", layouts)
 
 
-def _layout(cut: str, exchange: Exchange, holder: int, world: int) -> Layout:
+def _layout(cut: str, exchange: ExchangeName, holder: int, world: int) -> Layout:
     if cut == "whole":
         return Layout((Region(Mesh([holder])),), exchange)
     return Layout((Region(Mesh(range(world)), (Shard(0) if cut == "rows" else Replicate(),)),), exchange)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from coshard.candidates import native, stock
 from coshard.candidates.recipe import Recipe
 from coshard.errors import InputError
-from coshard.placement.layout import Exchange
+from coshard.placement.layout import ExchangeName
 from coshard.topology.machine import Machine
 from coshard.workload.model import Table, Target
 
@@ -116,7 +116,7 @@ def _fits_kernel(recipe: Recipe, machine: Machine) -> bool:
     return machine.max_width is None or max(recipe.widths) <= machine.max_width
 
 
-def _exchanges(table: Table, recipe: Recipe, target: Target) -> list[Exchange]:
+def _exchanges(table: Table, recipe: Recipe, target: Target) -> list[ExchangeName]:
     wanted = table.constraints.exchanges
     if target != "coshard" or recipe.reduction == "host":
         return ["dense"] if wanted is None or "dense" in wanted else []

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from coshard.candidates.recipe import Recipe, divisors, even_widths, ladder
-from coshard.placement.layout import Exchange
+from coshard.placement.layout import ExchangeName
 from coshard.topology.machine import Machine
 from coshard.workload.model import Table
 
@@ -47,10 +47,10 @@ def recipes(table: Table, machine: Machine, ranks: list[int], fine: bool) -> Ite
         yield from _by_host(table, machine, banded, skewed)
 
 
-def exchanges(table: Table, recipe: Recipe) -> list[Exchange]:
+def exchanges(table: Table, recipe: Recipe) -> list[ExchangeName]:
     if recipe.reduction == "host" or (recipe.copies > 1 and not recipe.row_axes):
         return ["dense"]
-    found: list[Exchange] = ["dense", "unique"]
+    found: list[ExchangeName] = ["dense", "unique"]
     if table.pooled and (recipe.row_axes or min(table.pooling_factors) < 1):
         found.append("sparse")
     return found

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from coshard.arrays import Ints
-from coshard.placement.layout import Exchange, Layout, Reduction, Region, TableShape
+from coshard.placement.layout import ExchangeName, Layout, Reduction, Region, TableShape
 from coshard.placement.mesh import Mesh, Placement, Replicate, Shard
 from coshard.placement.rule import Cut, part_sizes
 
@@ -32,7 +32,7 @@ class Recipe:
     wide_on: int | None = None
     interleaved: bool = False
     row_counts: tuple[int, ...] | None = None
-    exchange: Exchange = "dense"
+    exchange: ExchangeName = "dense"
     reduction: Reduction = "flat"
     host_cache: float | None = None
 
@@ -78,7 +78,7 @@ class Recipe:
             if stop > start
         ]
 
-    def varied(self, exchange: Exchange, host_cache: float | None) -> Recipe:
+    def varied(self, exchange: ExchangeName, host_cache: float | None) -> Recipe:
         return replace(self, exchange=exchange, host_cache=host_cache)
 
     def _is_one_mesh(self, width: int, ranks: Ints) -> bool:

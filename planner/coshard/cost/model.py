@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from coshard.arrays import Floats
-from coshard.placement.layout import Exchange, Layout, Reduction, Strip
+from coshard.placement.layout import ExchangeName, Layout, Reduction, Strip
 from coshard.topology.machine import Machine
 from coshard.workload.model import Table
 
 # Raise this whenever a formula or a set of candidates changes: stored bounds are then made anew.
-COST_MODEL_REVISION = 1
+COST_MODEL_REVISION = 2
 
 
 class Part(IntEnum):
@@ -55,7 +55,7 @@ class CostModel(Protocol):
     @property
     def machine(self) -> Machine: ...
 
-    def price(self, table: Table, strip: Strip, exchange: Exchange, reduction: Reduction) -> StripCost: ...
+    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost: ...
 
     def fixed_ms(self, collectives: int, stacks: int) -> float:
         """What a step costs however small its tables are."""
@@ -66,13 +66,18 @@ def price_layout(model: CostModel, table: Table, layout: Layout) -> Floats:
     """`[part of the cost, rank]`."""
     machine = model.machine
     cost = np.zeros((len(Part), machine.world_size))
+    # A relay sends one sum for a band of columns, however many of its regions are on the host.
+    by_band: dict[range, Floats] = {}
     for strip in layout.strips(table.shape):
         priced = model.price(table, strip, layout.exchange, layout.reduction)
         cost[:, strip.holders] += priced.held
         cost += priced.everywhere[:, None]
         if layout.reduction == "host":
             hosts = np.unique(strip.holders // machine.local_world_size)
-            cost.reshape(len(Part), machine.hosts, -1)[:, hosts] += priced.relayed[:, None, None]
+            relayed = by_band.setdefault(strip.columns, np.zeros((len(Part), machine.hosts)))
+            relayed[:, hosts] = np.maximum(relayed[:, hosts], priced.relayed[:, None])
+    for relayed in by_band.values():
+        cost += np.repeat(relayed, machine.local_world_size, axis=1)
     return cost
 
 

@@ -1,14 +1,14 @@
 """Coshard's own cost model: one formula, which counts the work that a strip causes and prices it."""
 
 from dataclasses import dataclass
-from math import gcd
 
 import numpy as np
 
 from coshard.arrays import Floats, Ints
 from coshard.cost.model import Part, StripCost, cache_bytes
 from coshard.cost.traffic import Demand, demand, gradient_bytes, readers, ring_bytes
-from coshard.placement.layout import Exchange, Reduction, Strip
+from coshard.placement.layout import ExchangeName, Reduction, Strip
+from coshard.schedule.exchanges import Exchange, exchange_of, splits_rows
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
 from coshard.workload.model import Table
@@ -16,35 +16,30 @@ from coshard.workload.model import Table
 # A warp reads 32 fp32 values at once, so a narrower row costs as much; TorchRec assumes the same.
 # A CPU reads cache lines.
 _LEAST_READ_BYTES = {True: 64, False: 128}
-# The arrays that a step keeps alive: four int64 for each id, and two for each bag.
-_BUFFER_BYTES_PER_ID = 32
-_BUFFER_BYTES_PER_BAG = 16
-# The gather that makes the output keeps four int32 for each grain.
-_BUFFER_BYTES_PER_GRAIN = 16
+# A holder keeps an int64 for each id and for each vector. Sorting them for the update takes three more for
+# each id, and the message that brought them about one.
+_HELD_BYTES_PER_ID = 8
+_SORTING_BYTES_PER_ID = 24
+_BYTES_PER_BAG = 8
+# A reader that sorts keeps each id's part and vector as int32, and until it is sent its row as int64.
+_ENTRY_BYTES = 16
 
 
 @dataclass(frozen=True)
 class NativeModel:
-    """`grain` is the widest run of values that divides every table's width: outputs are gathered by it.
-
-    `one_stack` says that a collection's tables all travel one way, so its sequences need no regrouping.
-    The search cannot know that, and leaves room for the copies.
-    """
-
     machine: Machine
     batch_size: int
-    grain: int
     exchange_bytes: int = 4
-    one_stack: bool = False
     name: str = "coshard"
 
     def fixed_ms(self, collectives: int, stacks: int) -> float:
         rates = self.machine.work_rates
         return rates.step + stacks * rates.stack + collectives * self.machine.latency
 
-    def price(self, table: Table, strip: Strip, exchange: Exchange, reduction: Reduction) -> StripCost:
+    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost:
         machine = self.machine
-        asked = demand(table, strip, exchange, self.batch_size)
+        travel = exchange_of(table, exchange)
+        asked = demand(table, strip, travel, self.batch_size)
         near, far = readers(strip, machine.world_size, machine.local_world_size)
         cost = StripCost(
             np.zeros((len(Part), *strip.holders.shape)), np.zeros(len(Part)), np.zeros(len(Part))
@@ -52,7 +47,7 @@ class NativeModel:
         self._add_storage(cost.held, table, strip, asked)
         self._add_kernel(cost.held, table, strip, asked, 1 + near + far)
         self._add_exchange(cost, strip, asked, near, far, reduction)
-        self._add_asking(cost.everywhere, table, strip, asked, exchange, reduction)
+        self._add_asking(cost, table, strip, asked, travel, reduction)
         if strip.copies > 1:
             self._add_replicas(cost.held, table, strip, asked)
         if len(strip.rows) < table.num_embeddings:
@@ -92,11 +87,10 @@ class NativeModel:
         if table.weighted:
             held[Part.UPDATE] *= machine.weighted_feature_bwd_compute_multiplier
         held[Part.ROUTING] = ids * rates.route_id
-        # Vectors are packed into the message, and their gradients unpacked from it.
-        held[Part.ASSEMBLY] = 2 * vector_bytes * rates.copy_byte
-        held[Part.BUFFERS] = (
-            ids * _BUFFER_BYTES_PER_ID + (1 + (table.pooled or not self.one_stack)) * vector_bytes
-        )
+        vectors = served * asked.vectors[:, None]
+        held[Part.BUFFERS] = ids * (_HELD_BYTES_PER_ID + _SORTING_BYTES_PER_ID) + vectors * _BYTES_PER_BAG
+        # What a holder looks up for itself is counted among what it receives.
+        held[Part.BUFFERS] += vector_bytes * (served - 1) / served
         if strip.host_cache is not None and not machine.on_cpu:
             hottest = by_frequency(table.access, table.num_embeddings)
             misses = ids * (1 - hottest.mass_below(strip.host_cache * table.num_embeddings))
@@ -125,47 +119,39 @@ class NativeModel:
         )
 
     def _add_asking(
-        self,
-        cost: Floats,
-        table: Table,
-        strip: Strip,
-        asked: Demand,
-        exchange: Exchange,
-        reduction: Reduction,
+        self, cost: StripCost, table: Table, strip: Strip, asked: Demand, exchange: Exchange, reduction: Reduction
     ) -> None:
         """The work of the rank that asks. It adds up over row bands, however they are grouped in regions."""
-        rates, vector_bytes = self.machine.work_rates, 4 * len(strip.columns)
+        rates, vector_bytes, everywhere = self.machine.work_rates, 4 * len(strip.columns), cost.everywhere
         ids = asked.lookups * float(asked.spread.share.sum())
         outputs = asked.bags * len(strip.rows) / table.num_embeddings
         received = float(asked.vectors.sum())
-        lengths = asked.bags * np.count_nonzero(asked.spread.rows) * (table.pooled and exchange != "unique")
+        lengths = asked.bags * np.count_nonzero(asked.spread.rows) * exchange.sends_lengths
         if reduction == "host":
             received = asked.bags * len(np.unique(strip.holders[:, 0] // self.machine.local_world_size))
-        pooled_here = exchange != "dense" or not table.pooled
-        sorted_here = pooled_here or bool(strip.cuts) or len(strip.rows) < table.num_embeddings
-        cost[Part.ROUTING] = lengths * rates.route_bag + ids * (
-            rates.route_id + sorted_here * rates.split_id + (exchange == "unique") * rates.unique_id
+        sorts = exchange.sorts_ids(splits_rows(table, strip))
+        everywhere[Part.ROUTING] = lengths * rates.route_bag + ids * (
+            rates.route_id + sorts * rates.split_id + exchange.merges_repeats * rates.unique_id
         )
-        # Pooling, then the gather that makes the output, and both again for the gradients.
-        pooled = pooled_here * (ids if exchange == "unique" else received)
-        assembled = outputs if pooled_here else received
-        grains = assembled * len(strip.columns) / gcd(self.grain, len(strip.columns))
-        copied = outputs * (pooled_here or strip.copies == self.machine.world_size) + received * pooled_here
-        cost[Part.ASSEMBLY] = (
-            2 * (grains + pooled) * rates.gather_vector
-            + 2 * pooled * vector_bytes * rates.pool_byte
-            + (2 * assembled + outputs * pooled_here) * vector_bytes * rates.gather_byte
-            + copied * vector_bytes * rates.copy_byte
+        everywhere[Part.BUFFERS] = (
+            ids * (_HELD_BYTES_PER_ID + sorts * _ENTRY_BYTES) + lengths * _BYTES_PER_BAG + outputs * vector_bytes
         )
-        cost[Part.BUFFERS] = (
-            ids * _BUFFER_BYTES_PER_ID * (1 + sorted_here)
-            + lengths * _BUFFER_BYTES_PER_BAG
-            + grains * _BUFFER_BYTES_PER_GRAIN
-            + (received + (1 + pooled_here) * outputs) * vector_bytes
-        )
-        if not table.pooled:
-            regrouped = not self.one_stack or len(strip.columns) < table.embedding_dim
-            cost[Part.BUFFERS] += ids * _BUFFER_BYTES_PER_ID + regrouped * (received + outputs) * vector_bytes
+        # Each count is doubled: once for the output, and once for its gradient.
+        if not exchange.returns_in_order(sorts):
+            gathered = ids if exchange.merges_repeats else received
+            everywhere[Part.ASSEMBLY] = 2 * (
+                gathered * (rates.gather_vector + vector_bytes * rates.pool_byte)
+                + vector_bytes * (received * rates.copy_byte + outputs * rates.gather_byte)
+            )
+            everywhere[Part.BUFFERS] += received * vector_bytes
+            return
+        # A holder writes one block of its own straight into its output. Time is charged for the mean rank,
+        # and memory for the fullest.
+        holders = len(np.unique(strip.holders[asked.spread.rows > 0])) / self.machine.world_size
+        direct = float(asked.vectors.max()) * (reduction == "flat" and table.pooling != "mean")
+        each_ms = 2 * (rates.gather_vector + vector_bytes * rates.gather_byte)
+        everywhere[Part.ASSEMBLY] = max(0.0, received - direct * holders) * each_ms
+        everywhere[Part.BUFFERS] += (received - direct * (holders == 1)) * vector_bytes
 
     def _add_replicas(self, held: Floats, table: Table, strip: Strip, asked: Demand) -> None:
         rows, width = asked.spread.rows[:, None], len(strip.columns)

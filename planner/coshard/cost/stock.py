@@ -7,7 +7,7 @@ import numpy as np
 from coshard.arrays import Floats
 from coshard.cost.model import Part, StripCost, cache_bytes
 from coshard.cost.traffic import bags_by_feature
-from coshard.placement.layout import Exchange, Reduction, Strip
+from coshard.placement.layout import ExchangeName, Reduction, Strip
 from coshard.topology.machine import Machine
 from coshard.workload.access import spread
 from coshard.workload.model import Table
@@ -33,7 +33,7 @@ class StockModel:
     def fixed_ms(self, collectives: int, stacks: int) -> float:
         return 0.0
 
-    def price(self, table: Table, strip: Strip, exchange: Exchange, reduction: Reduction) -> StripCost:
+    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost:
         machine, width, replicated = self.machine, len(strip.columns), strip.copies > 1
         where = spread(table.access, table.num_embeddings, strip.rows, strip.cuts)
         rows = where.rows[:, None]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from coshard.arrays import Floats, Ints
-from coshard.placement.layout import Exchange, Strip, serving_copies
-from coshard.schedule.wire import SLOT_HEADER_BYTES, narrowest
+from coshard.placement.layout import Strip, serving_copies
+from coshard.schedule.exchanges import Exchange
+from coshard.schedule.wire import COUNTS, WEIGHT_BYTES, narrowest
 from coshard.workload.access import Spread, spread
 from coshard.workload.model import Table
 
@@ -33,22 +34,14 @@ def demand(table: Table, strip: Strip, exchange: Exchange, batch_size: int) -> D
     where = spread(table.access, table.num_embeddings, strip.rows, strip.cuts)
     features = bags_by_feature(table, batch_size)
     bags, lookups = sum(n for n, _ in features), sum(n * ids for n, ids in features)
-    present = where.rows > 0
+    ids, vectors = exchange.expected_counts(where, features)
     id_width = np.array([narrowest(int(rows) - 1) for rows in where.rows])
-    ids, besides = lookups * where.share, float(SLOT_HEADER_BYTES * len(features))
-    if exchange == "unique":
-        vectors = ids = np.sum([where.distinct(n * each) for n, each in features], axis=0)
-    elif not table.pooled:
-        vectors = ids
-    else:
+    besides = float(COUNTS.itemsize * len(features))
+    if exchange.sends_lengths:
         besides += bags * narrowest(int(max(table.pooling_factors)))
-        id_width += 4 * table.weighted
-        vectors = bags * present
-        if exchange == "sparse":
-            vectors = np.sum([n * _chance_of_any(where.share, each) for n, each in features], axis=0)
-    return Demand(
-        where, bags if table.pooled else lookups, lookups, ids, vectors, (ids * id_width + besides) * present
-    )
+        id_width += WEIGHT_BYTES * table.weighted
+    id_bytes = (ids * id_width + besides) * (where.rows > 0)
+    return Demand(where, bags if table.pooled else lookups, lookups, ids, vectors, id_bytes)
 
 
 def readers(strip: Strip, world_size: int, local_world_size: int) -> tuple[Floats, Floats]:
@@ -74,9 +67,3 @@ def ring_bytes(size: float, ranks: int) -> float:
 def gradient_bytes(table: Table, width: int) -> int:
     """A replicated row's gradient. Adam adds a flag, since it updates only the rows that were read."""
     return 4 * (width + (table.optimizer == "adam"))
-
-
-def _chance_of_any(share: Floats, mean_ids: float) -> Floats:
-    """That a bag has an id in a part, if bags have the whole numbers of ids next to their mean."""
-    fewer, extra = divmod(mean_ids, 1)
-    return np.asarray(1 - np.clip(1 - share, 0, 1) ** fewer * (1 - extra * share))

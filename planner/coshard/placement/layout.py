@@ -15,7 +15,7 @@ from coshard.limits import MAX_BLOCKS_PER_SHARD, MAX_REGIONS
 from coshard.placement.mesh import Mesh, Partial, Placement, check_placements, sharding_axes
 from coshard.placement.rule import Cut, cuts_of, part_ranges, part_sizes
 
-Exchange = Literal["dense", "sparse", "unique"]
+ExchangeName = Literal["dense", "sparse", "unique"]
 Reduction = Literal["flat", "host"]
 TableShape = tuple[int, int]
 
@@ -92,7 +92,7 @@ class Layout:
     """
 
     regions: tuple[Region, ...]
-    exchange: Exchange = "dense"
+    exchange: ExchangeName = "dense"
     reduction: Reduction = "flat"
 
     @property
@@ -128,6 +128,11 @@ def serving_copies(holders: Ints, world_size: int, local_world_size: int) -> Int
     copies = by_rank[np.where(nearby > 0, first + everyone % np.maximum(nearby, 1), everyone % len(holders))]
     copies[holders] = np.arange(len(holders))
     return copies
+
+
+def relay_of(holder: Ints | int, reader: Ints | int, local_world_size: int) -> Ints:
+    """Under a host reduction, who adds up a host's sums for a reader: the rank there with its local rank."""
+    return np.asarray(holder - holder % local_world_size + reader % local_world_size)
 
 
 def _strips(region: Region, shape: TableShape) -> Iterator[Strip]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,7 @@ from coshard.cost.model import DEVICE_PARTS, TIME_PARTS, CostModel, Part, price_
 from coshard.cost.native import NativeModel
 from coshard.cost.stock import StockModel
 from coshard.placement.layout import Layout
-from coshard.schedule.routing import StackKey, collectives_per_step, stack_key
+from coshard.schedule.stores import Collectives, StoreKey
 from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.topology.machine import Machine
 from coshard.workload.model import ExchangeDtype, Table, Target, Workload
@@ -28,8 +27,7 @@ def cost_model(
     batch_size = workload.local_batch_size(machine.world_size)
     if target == "torchrec" and machine.hardware is None:
         return StockModel(machine, batch_size)
-    grain = math.gcd(*(table.embedding_dim for table in workload.tables))
-    return NativeModel(machine, batch_size, grain, EXCHANGE_BYTES[exchange_dtype])
+    return NativeModel(machine, batch_size, EXCHANGE_BYTES[exchange_dtype])
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,18 +72,25 @@ class Estimate:
 def estimate(model: CostModel, tables: Mapping[str, Table], layouts: Mapping[str, Layout]) -> Estimate:
     kinds = {name: (table.signature, table.collection, layouts[name]) for name, table in tables.items()}
     examples = {kinds[name]: (table, layouts[name]) for name, table in tables.items()}
-    stacks: dict[object, set[StackKey]] = {}
+    priced = {kind: price_layout(model, table, layout) for kind, (table, layout) in examples.items()}
+    by_collection: dict[object, list[tuple[Table, Layout]]] = {}
     for table, layout in examples.values():
-        keys = (stack_key(table, layout, s, model.machine.world_size) for s in layout.strips(table.shape))
-        stacks.setdefault(table.collection, set()).update(keys)
-    alone = replace(model, one_stack=True) if isinstance(model, NativeModel) else model
-    priced = {
-        kind: price_layout(alone if len(stacks[table.collection]) == 1 else model, table, layout)
-        for kind, (table, layout) in examples.items()
-    }
+        by_collection.setdefault(table.collection, []).append((table, layout))
+    overheads = [_overhead(members, model.machine.world_size) for members in by_collection.values()]
+    collectives, stacks = map(sum, zip(*overheads, strict=True))
     by_table = {name: priced[kind] for name, kind in kinds.items()}
-    collectives = sum(map(collectives_per_step, stacks.values()))
-    return Estimate(model, by_table, model.fixed_ms(collectives, sum(map(len, stacks.values()))), collectives)
+    return Estimate(model, by_table, model.fixed_ms(collectives, stacks), collectives)
+
+
+def _overhead(collection: list[tuple[Table, Layout]], world_size: int) -> tuple[int, int]:
+    """The collectives of a step, and the stacks, for each of which some back ends make a call."""
+    stacks = {
+        (StoreKey.of(table, strip, table.optimizer, world_size), len(strip.columns))
+        for table, layout in collection
+        for strip in layout.strips(table.shape)
+    }
+    relayed = any(layout.reduction == "host" for _, layout in collection)
+    return Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).count, len(stacks)
 
 
 def significant(value: float) -> float:

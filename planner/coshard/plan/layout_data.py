@@ -11,7 +11,7 @@ from coshard.errors import InputError
 from coshard.files.schema import FRACTION, WHOLE, Listed, Model, PlacedError, choice, parse_ranks
 from coshard.limits import MAX_RANKS, MAX_REGIONS
 from coshard.placement.kinds import rank_runs
-from coshard.placement.layout import Exchange, Layout, Reduction, Region
+from coshard.placement.layout import ExchangeName, Layout, Reduction, Region
 from coshard.placement.mesh import Mesh, Partial, Placement, Replicate, Shard
 
 _Span = tuple[Annotated[int, Field(ge=0, lt=2**62), WHOLE], Annotated[int, Field(ge=0, lt=2**62), WHOLE]]
@@ -39,7 +39,7 @@ class LayoutData(RegionData):
     """One region written in place, or a list of `regions`."""
 
     regions: Annotated[tuple[RegionData, ...], Field(min_length=1, max_length=MAX_REGIONS)] | None = None
-    exchange: Annotated[Exchange, choice(get_args(Exchange))] = "dense"
+    exchange: Annotated[ExchangeName, choice(get_args(ExchangeName))] = "dense"
     reduction: Annotated[Reduction, choice(get_args(Reduction))] = "flat"
 
     @model_validator(mode="after")

@@ -10,7 +10,6 @@ import numpy as np
 
 from coshard.candidates.menu import Scope
 from coshard.candidates.options import Candidates, Keep, Pricer
-from coshard.candidates.recipe import Recipe
 from coshard.candidates.stock import RECSDK_MOST_TABLES
 from coshard.cost.model import CostModel
 from coshard.cost.traffic import bags_by_feature
@@ -21,7 +20,7 @@ from coshard.plan.check import stock_collection_problems
 from coshard.plan.estimate import cost_model
 from coshard.plan.model import Plan
 from coshard.plan.shortfall import no_plan_error
-from coshard.schedule.wire import FEWEST_COLLECTIVES
+from coshard.schedule.stores import fewest_collectives
 from coshard.search.problem import Choice, Problem
 from coshard.search.relaxation import Relaxation
 from coshard.search.solve import solve
@@ -35,11 +34,6 @@ _SMALL = 0.03
 _NEARLY_FULL = 0.9
 _NOT_WORTH_SPILLING = 0.02
 _NOTICEABLE_OVERHEAD = 0.005
-_PLAINER_WAYS: tuple[Keep, ...] = (
-    lambda recipe: recipe.exchange == "dense",
-    lambda recipe: recipe.copies == 1 and recipe.reduction == "flat",
-    lambda recipe: recipe.exchange == "dense" and recipe.copies == 1 and recipe.reduction == "flat",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,24 +82,25 @@ def search(blank: Plan) -> Plan:
 
 
 def _with_less_overhead(best: Plan) -> Plan:
-    """The search prices tables one by one, so it cannot see the collectives and kernel calls that a way
-    of travelling adds once for all. Where those count, it runs again without that way.
+    """The search prices tables one by one, so it cannot see the collectives that copies and host reductions
+    add once for all. Where those count, it runs again without such layouts.
     """
     least_ms = _least_fixed_ms(best)
-    for keep in _PLAINER_WAYS:
-        saving_ms = best.estimate.fixed_ms - least_ms
-        if saving_ms <= _NOTICEABLE_OVERHEAD * best.step_ms or all(
-            map(keep, map(_way_of, best.layouts.values()))
-        ):
-            continue
-        try:
-            space = make_space(best, keep)
-        except InputError:
-            continue  # The constraints ask for those layouts.
-        if Relaxation(space.problem).bound().ms + least_ms < best.step_ms * (1 - _NOTICEABLE_OVERHEAD):
-            plainer = replace(best, layouts=space.layouts(solve(space.problem).choices))
-            best = plainer if _fits(plainer) and plainer.step_ms < best.step_ms else best
-    return best
+    is_noticeable = best.estimate.fixed_ms - least_ms > _NOTICEABLE_OVERHEAD * best.step_ms
+    if not (is_noticeable and any(map(_adds_collectives, best.layouts.values()))):
+        return best
+    try:
+        space = make_space(best, lambda recipe: recipe.copies == 1 and recipe.reduction == "flat")
+    except InputError:
+        return best  # The constraints ask for those layouts.
+    if Relaxation(space.problem).bound().ms + least_ms >= best.step_ms * (1 - _NOTICEABLE_OVERHEAD):
+        return best
+    plainer = replace(best, layouts=space.layouts(solve(space.problem).choices))
+    return plainer if _fits(plainer) and plainer.step_ms < best.step_ms else best
+
+
+def _adds_collectives(layout: Layout) -> bool:
+    return layout.reduction == "host" or any(Replicate() in region.placements for region in layout.regions)
 
 
 def lower_bound(plan: Plan) -> float:
@@ -174,18 +169,9 @@ def _scopes(plan: Plan, groups: list[list[Table]]) -> list[Scope]:
     ]
 
 
-def _way_of(layout: Layout) -> Recipe:
-    """As much of a recipe as says how the layout's values travel."""
-    copies = 1 + any(Replicate() in region.placements for region in layout.regions)
-    return Recipe((), (), copies=copies, exchange=layout.exchange, reduction=layout.reduction)
-
-
-def _collections(plan: Plan) -> int:
-    return len({table.collection for table in plan.tables.values()})
-
-
 def _least_fixed_ms(plan: Plan) -> float:
-    return model_of(plan).fixed_ms(FEWEST_COLLECTIVES * _collections(plan), _collections(plan))
+    collections = len({table.collection for table in plan.tables.values()})
+    return model_of(plan).fixed_ms(fewest_collectives(plan.world_size) * collections, collections)
 
 
 def _fits(plan: Plan) -> bool:

@@ -1,23 +1,15 @@
-"""Groups of ranks, and the order in which replicas add up their gradients."""
+"""Even shares of rows, and groups of ranks."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from coshard.errors import InputError
-from coshard.schedule.routing import Stack
 
 
 class RankGroup(NamedTuple):
     root: int
     ranks: tuple[int, ...]
-
-
-class Share(NamedTuple):
-    """Rows of this rank's matrix for a stack, and the rank at the other end."""
-
-    peer: int
-    rows: range
 
 
 def even_runs(size: int, parts: int) -> list[range]:
@@ -42,17 +34,3 @@ def split_ranks(ranks: int | Sequence[int], groups: int) -> list[RankGroup]:
         RankGroup(members[run.start], members[run.start : run.stop])
         for run in even_runs(len(members), groups)
     ]
-
-
-def replica_shares(stack: Stack, rank: int) -> tuple[list[Share], list[Share]]:
-    """Each holder of a tile sums one run of its rows: the runs that `rank` sends, and those it sums."""
-    sent, summed = list[Share](), list[Share]()
-    for held in stack.held:
-        holders = held.tile.holders
-        runs = [
-            range(held.first_row + r.start, held.first_row + r.stop)
-            for r in even_runs(held.tile.height, len(holders))
-        ]
-        sent += map(Share, holders, runs)
-        summed += [Share(holder, runs[holders.index(rank)]) for holder in holders]
-    return sorted(sent, key=lambda share: share.peer), sorted(summed, key=lambda share: share.peer)

@@ -1,83 +1,91 @@
-"""The cutting rule as lookup tables, so that the ids of all lanes find their slots in a few array steps."""
+"""The cutting rule as trees of `NODE` records, so that one loop finds the part of any id of any table.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+An id starts at its lane's root, and takes this step until it reaches a leaf:
+
+    blocks = min(id // node.block, node.last_block)
+    rounds, turn = divmod(blocks, node.fanout)
+    node, id = nodes[node.first_child + turn], id - (blocks - rounds) * node.block
+
+It is then a row of the tile of the leaf's `part`. A leaf is its own first child, and changes no id.
+
+Deal ten rows to two parts in blocks of three, so that part 0 has the rows 0-2 and 6-8. The id 7 is in block
+2, which is turn 0 of round 1, so it becomes row 7 - (2 - 1) * 3 = 4 of part 0. A node with `last_block` 1
+is a fork between two bands of rows: ids below `block` go to one child, and all others to the second.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from coshard.arrays import Ints
-from coshard.placement.layout import Strip
 from coshard.placement.rule import Cut, part_sizes
+from coshard.schedule.records import NODE, RecordArray
 
-# Larger than any id, so that a leaf passes ids on unchanged.
-_ONE_BLOCK = 2**62
+# The `part` of an id that is in other lanes' rows, and of one that is out of range. Each has a leaf.
+NO_PART, BAD_ID = -1, -2
+NO_PART_LEAF, BAD_ID_LEAF = 0, 1
+_PAST_ANY_ID = 2**62
 
 
-@dataclass(frozen=True, eq=False)
+class RowBand(NamedTuple):
+    """A run of a table's rows, and the cuts that deal it into parts."""
+
+    rows: range
+    cuts: tuple[Cut, ...]
+
+
 class Locator:
-    """A tree for each strip. An id starts at its lane's root and takes `depth` steps:
+    """The trees of all lanes. `depth` steps take any id to its leaf."""
 
-        blocks, rest = divmod(id, block[node])
-        rounds, turn = divmod(blocks, fanout[node])
-        node, id = first_child[node] + turn, rounds * block[node] + rest
+    def __init__(self) -> None:
+        self._nodes = [_leaf(NO_PART_LEAF, NO_PART), _leaf(BAD_ID_LEAF, BAD_ID)]
+        self._part_rows: list[int] = []
+        self.depth = 0
 
-    It ends as a row within the tile of `slot[node]`; a slot past the last stands for no tile. If `banded`,
-    lanes have several roots: `lane_start[lane] + id` is first looked up in `band_start`.
-    """
+    def nodes(self) -> RecordArray:
+        return np.array(self._nodes, dtype=NODE)
 
-    depth: int
-    interleaved: bool
-    banded: bool
-    lane_start: Ints
-    band_start: Ints
-    band_root: Ints
-    block: Ints
-    fanout: Ints
-    first_child: Ints
-    slot: Ints
-
-
-def build_locator(lanes: Sequence[tuple[int, list[Strip]]], slots: list[int]) -> Locator:
-    """`lanes` pairs a table's rows with rising strips. `slots` numbers their non-empty parts, in order."""
-    numbers, nowhere = iter(slots), len(slots)
-    nodes = [[_ONE_BLOCK, 1, 0, nowhere]]
-    lane_start, bands, start = [], [], 0
-    for rows, strips in lanes:
-        lane_start.append(start)
+    def add_lane(self, table_rows: int, bands: Sequence[RowBand]) -> tuple[int, list[int]]:
+        """The root of a tree for these rising bands, and the rows of each of its non-empty parts."""
+        runs: list[tuple[int, RowBand | None]] = []
         covered = 0
-        for strip in strips:
-            if strip.rows.start > covered:
-                bands.append((start + covered, 0))
-            bands.append((start + strip.rows.start, len(nodes)))
-            nodes.append([])
-            _grow(nodes, len(nodes) - 1, len(strip.rows), strip.cuts, numbers)
-            covered = strip.rows.stop
-        if covered < rows:
-            bands.append((start + covered, 0))
-        start += rows
-    cuts = [strip.cuts for _, strips in lanes for strip in strips]
-    band_start, band_root = np.array(bands, dtype=np.int64).T
-    block, fanout, first_child, slot = np.array(nodes, dtype=np.int64).T
-    return Locator(
-        max(map(len, cuts)),
-        any(cut.split_factor > 1 for each in cuts for cut in each),
-        len(bands) > len(lanes),
-        np.array(lane_start, dtype=np.int64),
-        band_start,
-        band_root,
-        block,
-        fanout,
-        first_child,
-        slot,
-    )
+        for band in bands:
+            runs += [(covered, None)] * (band.rows.start > covered) + [(band.rows.start, band)]
+            covered = band.rows.stop
+        runs += [(covered, None)] * (covered < table_rows)
+        self._part_rows = []
+        root = self._reserve(1)
+        self._fork(root, runs, depth=0)
+        return root, self._part_rows
+
+    def _fork(self, node: int, runs: Sequence[tuple[int, RowBand | None]], depth: int) -> None:
+        """`runs` pair a first row with the band that starts there, or with None for a gap."""
+        if len(runs) > 1:
+            half, first = len(runs) // 2, self._reserve(2)
+            self._nodes[node] = (runs[half][0] - runs[0][0], 1, 2, first, NO_PART)
+            self._fork(first, runs[:half], depth + 1)
+            self._fork(first + 1, runs[half:], depth + 1)
+        else:
+            band = runs[0][1] or RowBand(range(0), ())
+            self._deal(node, len(band.rows), band.cuts, depth)
+
+    def _deal(self, node: int, rows: int, cuts: Sequence[Cut], depth: int) -> None:
+        self.depth = max(self.depth, depth)
+        if not rows:
+            self._nodes[node] = _leaf(node, NO_PART)
+        elif not cuts:
+            self._nodes[node] = _leaf(node, len(self._part_rows))
+            self._part_rows.append(rows)
+        else:
+            first = self._reserve(cuts[0].parts)
+            self._nodes[node] = (cuts[0].block(rows), _PAST_ANY_ID, cuts[0].parts, first, NO_PART)
+            for turn, held in enumerate(part_sizes(rows, cuts[:1]).tolist()):
+                self._deal(first + turn, held, cuts[1:], depth + 1)
+
+    def _reserve(self, count: int) -> int:
+        self._nodes += [self._nodes[NO_PART_LEAF]] * count
+        return len(self._nodes) - count
 
 
-def _grow(nodes: list[list[int]], node: int, size: int, cuts: Sequence[Cut], slots: Iterator[int]) -> None:
-    if not size or not cuts:
-        nodes[node] = [_ONE_BLOCK, 1, node, next(slots) if size else nodes[0][3]]
-        return
-    first = len(nodes)
-    nodes[node] = [cuts[0].block(size), cuts[0].parts, first, nodes[0][3]]
-    nodes += [[] for _ in range(cuts[0].parts)]
-    for turn, held in enumerate(part_sizes(size, cuts[:1]).tolist()):
-        _grow(nodes, first + turn, held, cuts[1:], slots)
+def _leaf(node: int, part: int) -> tuple[int, int, int, int, int]:
+    return _PAST_ANY_ID, 0, 1, node, part

@@ -1,287 +1,228 @@
 """One rank's routing table for one collection of tables, whatever their layouts.
 
-    stack   tiles with the same width, optimizer and way of travelling; each rank keeps its share of
-            a stack as one matrix, so that a step makes one kernel call for it
-    lane    one feature's band of columns within one stack
-    slot    one lane's requests to one tile
+    lane    one feature's ids, under one way of cutting its table's rows; most features have one lane
+    part    the ids of a lane that fall in one tile's rows
+    piece   one band of columns of a lane, which is a rectangle of the output
+    slot    one part's request to one tile, so a piece has a slot for each part of its lane
 
-Every rank numbers stacks, lanes and slots alike, so messages carry counts and no names.
+A table that is cut into 2 bands of columns and 3 parts of rows has 1 lane, 3 parts, 2 pieces and 6 slots for
+each feature. Every rank numbers all of these alike, so messages carry counts and no names.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from coshard.arrays import Ints, Mask
-from coshard.placement.layout import Layout, Strip, Tile, serving_copies
-from coshard.schedule.locator import Locator, build_locator
-from coshard.schedule.wire import narrowest
+from coshard.arrays import Ints, Mask, edges_of, starts_of
+from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
+from coshard.schedule.exchanges import exchange_of, splits_rows
+from coshard.schedule.locator import Locator, RowBand
+from coshard.schedule.records import LANE, PART, RecordArray, records
+from coshard.schedule.stores import Collectives, HeldTile, StoreKey, StoreShape
 from coshard.workload.model import Table
 
 
-class Route(IntEnum):
-    """What a rank sends for a lane, and what comes back."""
+class Pieces(NamedTuple):
+    """Widest first, which keeps blocks aligned in a message. `overlaps` marks those that share output."""
 
-    WHOLE = 0  # The bags as they are, to the one holder; a vector for each bag.
-    DENSE = 1  # The bags cut by holder; a vector for each bag from each holder.
-    SPARSE = 2  # The bags cut by holder; a vector for each bag that is not empty there.
-    EACH = 3  # The ids of a sequence; a vector for each id.
-    UNIQUE = 4  # The distinct ids; a vector for each.
-
-
-class StackKey(NamedTuple):
-    route: Route
-    width: int
-    data_type: str
-    optimizer: Hashable
-    host_cache: float | None
-    copies: Literal["one", "some", "all"]
-    relayed: bool
-
-    @property
-    def travel(self) -> Literal["by bag", "on demand", "local"]:
-        """Which of the two all-to-alls carries the stack's vectors, if any."""
-        if self.copies == "all" and not self.relayed:
-            return "local"
-        return "by bag" if self.route <= Route.DENSE else "on demand"
-
-
-def collectives_per_step(keys: Collection[StackKey]) -> int:
-    """For one collection of tables: 4 for most, and never more than 11, however many tables it has."""
-    travels, copies = {key.travel for key in keys} - {"local"}, {key.copies for key in keys}
-    header_and_ids, there_and_back = 2, len(travels) + any(key.relayed for key in keys) + ("some" in copies)
-    return header_and_ids + 2 * there_and_back + ("all" in copies)
-
-
-def stack_key(table: Table, layout: Layout, strip: Strip, world_size: int) -> StackKey:
-    if layout.exchange == "unique":
-        route = Route.UNIQUE
-    elif not table.pooled:
-        route = Route.EACH
-    elif layout.exchange == "sparse":
-        route = Route.SPARSE
-    else:
-        route = Route.DENSE if strip.cuts or len(strip.rows) < table.num_embeddings else Route.WHOLE
-    copies: Literal["one", "some", "all"] = (
-        "one" if strip.copies == 1 else "all" if strip.copies == world_size else "some"
-    )
-    width, relayed = len(strip.columns), layout.reduction == "host"
-    return StackKey(route, width, table.data_type, table.optimizer, strip.host_cache, copies, relayed)
-
-
-@dataclass(frozen=True)
-class HeldTile:
-    """A tile of table number `table`, which starts at `first_row` of this rank's matrix for its stack."""
-
-    table: int
-    tile: Tile
-    first_row: int
-
-
-@dataclass(frozen=True)
-class Stack:
-    key: StackKey
-    lanes: range
-    held: tuple[HeldTile, ...]
-
-    @property
-    def height(self) -> int:
-        return sum(held.tile.height for held in self.held)
-
-
-@dataclass(frozen=True, eq=False)
-class Links:
-    """Slots or blocks, and the rank at the other end of each, ordered by stack, then peer, then lane."""
-
-    stack: Ints
-    peer: Ints
     lane: Ints
-    id_bytes: Ints
+    column: Ints
+    width: Ints
+    in_order: Mask
+    relayed: Mask
+    overlaps: Mask
+
+
+class Slots(NamedTuple):
+    """Piece by piece. `holder` is the rank that this rank asks."""
+
+    piece: Ints
+    part: Ints
+    holder: Ints
+
+
+class Served(NamedTuple):
+    """The requests that this rank answers, by store and then by tile. `tile` counts within its store."""
+
+    slot: Ints
+    reader: Ints
+    tile: Ints
     first_row: Ints
 
-    def where(self, mask: Ints | Mask) -> Links:
-        return Links(*(column[mask] for column in vars(self).values()))
 
+class Relayed(NamedTuple):
+    """The partial sums that holders on this host send to this rank, by reader and then by slot."""
 
-@dataclass(frozen=True, eq=False)
-class RouteLanes:
-    """The lanes and outgoing slots of one route, and how to find an id's slot among them."""
-
-    route: Route
-    stacks: range
-    lanes: range
-    slots: range
-    slot_rows: Ints
-    locator: Locator
+    slot: Ints
+    reader: Ints
+    holder: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """Features are numbered through all tables, in order.
-
-    `outgoing` are the slots that this rank asks and `incoming` those that it serves. `returns` are
-    the blocks, of a vector for each bag, that come back to it. As a relay it gets the blocks `relayed`,
-    each from the holder `relayed_from` and for the reader `relayed.peer`.
-    """
+    """Features are numbered through all tables, in order."""
 
     rank: int
     world_size: int
     local_world_size: int
-    stacks: tuple[Stack, ...]
-    routes: tuple[RouteLanes, ...]
-    lane_feature: Ints
-    lane_column: Ints
-    outgoing: Links
-    incoming: Links
-    returns: Links
-    relayed: Links
-    relayed_from: Ints
+    collectives: Collectives
+    lanes: RecordArray
+    parts: RecordArray
+    nodes: RecordArray
+    depth: int
+    pieces: Pieces
+    slots: Slots
+    served: Served
+    relayed: Relayed
+    stores: tuple[StoreShape, ...]
 
 
-class _Lane(NamedTuple):
-    stack: int
-    feature: int
+class _Piece(NamedTuple):
+    lane: int
     table: int
     strips: list[Strip]
-
-
-class _Slot(NamedTuple):
-    stack: int
-    lane: int
-    height: int
-    first_row: int
-    holders: Ints
+    in_order: bool
+    relayed: bool
+    overlaps: bool
 
 
 def build_routing(
     tables: Sequence[Table],
     layouts: Sequence[Layout],
+    optimizers: Sequence[Hashable],
     rank: int,
     world_size: int,
     local_world_size: int,
-    optimizers: Sequence[Hashable] | None = None,
+    drops_bad_ids: bool = False,
 ) -> Routing:
-    """Tables share a stack only if their `optimizers` are equal."""
-    keys, lanes = _lanes(tables, layouts, world_size, optimizers or [table.optimizer for table in tables])
-    stacks, slots = _stacks(keys, lanes, rank)
-    serving = _Serving(slots, world_size, local_world_size)
-    outgoing, order = serving.asked_by(rank)
-    position = np.argsort(order)
-    routes = []
-    for route, members in groupby(range(len(stacks)), lambda stack: keys[stack].route):
-        run = list(members)
-        in_route = range(stacks[run[0]].lanes.start, stacks[run[-1]].lanes.stop)
-        first, stop = np.searchsorted(outgoing.stack, [run[0], run[-1] + 1]).tolist()
-        shapes = [(tables[lanes[lane].table].num_embeddings, lanes[lane].strips) for lane in in_route]
-        heights = np.array([slots[slot].height for slot in order[first:stop]], dtype=np.int64)
-        locator = build_locator(shapes, (position[first:stop] - first).tolist())
-        routes.append(
-            RouteLanes(route, range(run[0], run[-1] + 1), in_route, range(first, stop), heights, locator)
-        )
-
-    is_relayed = np.array([key.relayed for key in keys])
-    is_dense = np.array([key.route <= Route.DENSE for key in keys])
-    relayed, relayed_from = serving.relayed_by(rank, is_relayed)
+    """Tables share a store only if their `optimizers` are equal. To drop bad ids, every lane sorts."""
+    locator = Locator()
+    lanes, parts, pieces = _lanes(tables, layouts, locator, drops_bad_ids)
+    slots = _SlotTable(pieces, lanes, rank, world_size, local_world_size)
+    keys = {
+        strip: StoreKey.of(tables[piece.table], strip, optimizers[piece.table], world_size)
+        for piece in pieces
+        for strip in piece.strips
+    }
+    stores, served = slots.stores_and_served(pieces, keys)
+    relayed = np.array([piece.relayed for piece in pieces])
     return Routing(
         rank,
         world_size,
         local_world_size,
-        tuple(stacks),
-        tuple(routes),
-        np.array([lane.feature for lane in lanes]),
-        np.array([lane.strips[0].columns.start for lane in lanes]),
-        outgoing,
-        serving.served_by(rank),
-        _returns(outgoing.where(is_dense[outgoing.stack]), is_relayed, rank, local_world_size),
-        relayed,
-        relayed_from,
+        Collectives.of({key.copies for key in keys.values()}, bool(relayed.any()), world_size),
+        lanes,
+        parts,
+        locator.nodes(),
+        locator.depth,
+        Pieces(
+            np.array([piece.lane for piece in pieces]),
+            np.array([piece.strips[0].columns.start for piece in pieces]),
+            np.array([len(piece.strips[0].columns) for piece in pieces]),
+            np.array([piece.in_order for piece in pieces]),
+            relayed,
+            np.array([piece.overlaps for piece in pieces]),
+        ),
+        slots.asked(),
+        served,
+        slots.relayed(relayed),
+        stores,
     )
 
 
 def _lanes(
-    tables: Sequence[Table], layouts: Sequence[Layout], world_size: int, optimizers: Sequence[Hashable]
-) -> tuple[list[StackKey], list[_Lane]]:
-    found: dict[StackKey, dict[tuple[int, int, range], list[Strip]]] = {}
-    feature = 0
+    tables: Sequence[Table], layouts: Sequence[Layout], locator: Locator, drops_bad_ids: bool
+) -> tuple[RecordArray, RecordArray, list[_Piece]]:
+    lanes: list[dict[str, int]] = []
+    part_rows: list[int] = []
+    pieces: list[_Piece] = []
+    first_feature = 0
     for number, (table, layout) in enumerate(zip(tables, layouts, strict=True)):
-        strips = sorted(layout.strips(table.shape), key=lambda strip: (strip.columns.start, strip.rows.start))
-        for _ in table.pooling_factors:
-            for strip in strips:
-                key = stack_key(table, layout, strip, world_size)._replace(optimizer=optimizers[number])
-                found.setdefault(key, {}).setdefault((feature, number, strip.columns), []).append(strip)
-            feature += 1
-    keys = sorted(found, key=lambda key: key.route)
-    return keys, [
-        _Lane(stack, feature, number, strips)
-        for stack, key in enumerate(keys)
-        for (feature, number, _), strips in found[key].items()
-    ]
+        exchange, relayed = exchange_of(table, layout.exchange), layout.reduction == "host"
+        by_cutting = _column_bands_by_cutting(layout.strips(table.shape))
+        widths = sum(len(strips[0].columns) for bands in by_cutting.values() for strips in bands)
+        for cutting, bands in by_cutting.items():
+            root, rows = locator.add_lane(table.num_embeddings, cutting)
+            sorts = drops_bad_ids or exchange.sorts_ids(splits_rows(table, bands[0][0]))
+            flags = exchange.returns_in_order(sorts), relayed, widths > table.embedding_dim
+            for feature in range(first_feature, first_feature + len(table.pooling_factors)):
+                pieces += [_Piece(len(lanes), number, strips, *flags) for strips in bands]
+                lane = {"feature": feature, "rows": table.num_embeddings, "root": root, "sorts": sorts}
+                lanes.append(lane | {"first_part": len(part_rows), "parts": len(rows)} | vars(exchange))
+                part_rows += rows
+        first_feature += len(table.pooling_factors)
+    found = records(LANE, len(lanes), **{name: [lane[name] for lane in lanes] for name in lanes[0]})
+    lane_of_part = np.repeat(np.arange(len(found)), found["parts"])
+    keys = np.where(found["merges_repeats"][lane_of_part], part_rows, 1)
+    parts = records(PART, len(part_rows), lane=lane_of_part, rows=part_rows, first_key=starts_of(keys))
+    return found, parts, sorted(pieces, key=lambda piece: -len(piece.strips[0].columns))
 
 
-def _stacks(keys: list[StackKey], lanes: list[_Lane], rank: int) -> tuple[list[Stack], list[_Slot]]:
-    stacks, slots = [], []
-    for stack, members in groupby(range(len(lanes)), lambda lane: lanes[lane].stack):
-        run = list(members)
-        held: dict[tuple[Strip, int], HeldTile] = {}
-        height = 0
-        for lane in run:
-            for strip in lanes[lane].strips:
-                sizes = strip.part_sizes().tolist()
-                for part in (part for part, size in enumerate(sizes) if size):
-                    if (strip, part) not in held and rank in strip.holders[part]:
-                        held[strip, part] = HeldTile(lanes[lane].table, strip.tile(part), height)
-                        height += sizes[part]
-                    first_row = held[strip, part].first_row if (strip, part) in held else -1
-                    slots.append(_Slot(stack, lane, sizes[part], first_row, strip.holders[part]))
-        stacks.append(Stack(keys[stack], range(run[0], run[-1] + 1), tuple(held.values())))
-    return stacks, slots
+def _column_bands_by_cutting(strips: list[Strip]) -> dict[tuple[RowBand, ...], list[list[Strip]]]:
+    """Bands of columns whose rows are cut alike share a lane, so that their ids are routed once."""
+    by_columns: dict[range, list[Strip]] = {}
+    for strip in sorted(strips, key=lambda strip: (strip.columns.start, strip.rows.start)):
+        by_columns.setdefault(strip.columns, []).append(strip)
+    by_cutting: dict[tuple[RowBand, ...], list[list[Strip]]] = {}
+    for band in by_columns.values():
+        by_cutting.setdefault(tuple(RowBand(strip.rows, strip.cuts) for strip in band), []).append(band)
+    return by_cutting
 
 
-class _Serving:
-    """Which holder serves each slot for each reader."""
+class _SlotTable:
+    """All slots, and which holder serves each of them for each reader."""
 
-    def __init__(self, slots: list[_Slot], world_size: int, local_world_size: int) -> None:
-        self._world, self._local = world_size, local_world_size
-        self._columns = np.array([(s.stack, s.lane, narrowest(s.height - 1), s.first_row) for s in slots]).T
-        groups = {tuple(slot.holders.tolist()): slot.holders for slot in slots}
-        numbers = {group: number for number, group in enumerate(groups)}
-        self._group = np.array([numbers[tuple(slot.holders.tolist())] for slot in slots])
-        self._holder = np.array([h[serving_copies(h, world_size, local_world_size)] for h in groups.values()])
+    def __init__(
+        self, pieces: list[_Piece], lanes: RecordArray, rank: int, world_size: int, local_world_size: int
+    ) -> None:
+        self._rank, self._world, self._local = rank, world_size, local_world_size
+        # Tiles that have the same holders serve the same readers, so that is worked out once for a group.
+        groups: dict[tuple[int, ...], int] = {}
+        found: list[tuple[int, int, int]] = []
+        self._slots_of_held: dict[tuple[int, Strip, int], list[int]] = {}
+        for number, piece in enumerate(pieces):
+            tiles = [(strip, int(n)) for strip in piece.strips for n in np.flatnonzero(strip.part_sizes())]
+            for part, (strip, tile) in enumerate(tiles, start=int(lanes["first_part"][piece.lane])):
+                holders = tuple(strip.holders[tile].tolist())
+                if rank in holders:
+                    self._slots_of_held.setdefault((piece.table, strip, tile), []).append(len(found))
+                found.append((number, part, groups.setdefault(holders, len(groups))))
+        self._piece, self._part, self._group = np.array(found).T
+        self._holder_by_reader = np.array(
+            [each[serving_copies(each, world_size, local_world_size)] for each in map(np.array, groups)]
+        )
 
-    def asked_by(self, reader: int) -> tuple[Links, Ints]:
-        return self._links(np.arange(len(self._group)), self._holder[self._group, reader])
+    def asked(self) -> Slots:
+        return Slots(self._piece, self._part, self._holder_by_reader[self._group, self._rank])
 
-    def served_by(self, holder: int) -> Links:
-        held = np.flatnonzero(self._columns[3] >= 0)
-        slots, readers = np.nonzero(self._holder[self._group[held]] == holder)
-        return self._links(held[slots], readers)[0]
+    def stores_and_served(self, pieces: list[_Piece], keys: dict[Strip, StoreKey]) -> tuple[tuple[StoreShape, ...], Served]:
+        held: dict[StoreKey, list[tuple[HeldTile, list[int]]]] = {key: [] for key in keys.values()}
+        for (table, strip, tile), slots in self._slots_of_held.items():
+            held[keys[strip]].append((HeldTile(table, strip.tile(tile)), slots))
+        tables: dict[StoreKey, set[int]] = {key: set() for key in held}
+        for piece in pieces:
+            for strip in piece.strips:
+                tables[keys[strip]].add(piece.table)
+        stores: list[StoreShape] = []
+        served: list[tuple[int, int, int, int]] = []
+        for key, members in held.items():
+            requests = [[(slot, r) for slot in slots for r in self._readers(slot)] for _, slots in members]
+            edges = len(served) + edges_of(np.array(list(map(len, requests)), dtype=np.int64))
+            stores.append(StoreShape.of(key, tables[key], [tile for tile, _ in members], edges))
+            for tile, first_row in enumerate(stores[-1].tiles["first_row"].tolist()):
+                served += [(slot, reader, tile, first_row) for slot, reader in requests[tile]]
+        return tuple(stores), Served(*np.array(served, dtype=np.int64).reshape(-1, 4).T)
 
-    def relayed_by(self, relay: int, is_relayed: Mask) -> tuple[Links, Ints]:
-        readers = np.arange(relay % self._local, self._world, self._local)
-        slots = np.flatnonzero(is_relayed[self._columns[0]])
-        holders = self._holder[self._group[slots]][:, readers]
-        at, column = np.nonzero(holders // self._local == relay // self._local)
-        links, order = self._links(slots[at], readers[column])
-        return links, holders[at, column][order]
+    def relayed(self, piece_is_relayed: Mask) -> Relayed:
+        readers = np.arange(self._rank % self._local, self._world, self._local)
+        slots = np.flatnonzero(piece_is_relayed[self._piece])
+        holders = self._holder_by_reader[:, readers][self._group[slots]].T
+        reader, slot = np.nonzero(relay_of(holders, readers[:, None], self._local) == self._rank)
+        return Relayed(slots[slot], readers[reader], holders[reader, slot])
 
-    def _links(self, slots: Ints, peers: Ints) -> tuple[Links, Ints]:
-        order = np.lexsort((slots, peers, self._columns[0, slots]))
-        stack, lane, id_bytes, first_row = self._columns[:, slots[order]]
-        return Links(stack, peers[order], lane, id_bytes, first_row), order
-
-
-def _returns(dense: Links, is_relayed: Mask, rank: int, local_world_size: int) -> Links:
-    """A relay returns one block for all the slots that a lane has on its host."""
-    via_relay = is_relayed[dense.stack]
-    peer = np.where(
-        via_relay, dense.peer - dense.peer % local_world_size + rank % local_world_size, dense.peer
-    )
-    apart = np.where(via_relay, 0, np.arange(len(peer)))
-    first = np.unique(np.stack([dense.stack, peer, dense.lane, apart]), axis=1, return_index=True)[1]
-    return Links(dense.stack, peer, dense.lane, dense.id_bytes, dense.first_row).where(first)
+    def _readers(self, slot: int) -> list[int]:
+        return np.flatnonzero(self._holder_by_reader[self._group[slot]] == self._rank).tolist()

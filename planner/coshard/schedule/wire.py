@@ -1,12 +1,36 @@
-"""The shape of a step's messages, which the cost model and the sharders must agree on."""
+"""The format of a step's messages, which the cost model and the sharders must agree on.
 
-# Each holder is told the batch size, the longest bag, and the feature and value of a bad id;
-# then, for each slot, its numbers of ids and of vectors. All are int64.
-HEADER_WORDS = 4
-SLOT_HEADER_BYTES = 2 * 8
+First each reader sends every rank a header of int64 words:
+
+    ┌─ summary ──────────────────┬─ a slot's counts ───────┬─ the next slot's ─ ...
+    │ longest bag │ flags        │ ids │ lengths │ vectors │
+
+Then it sends each holder its requests, as bytes with no padding, in the order of slots:
+
+    ┌─ a slot's request ─────────────────────────────────────┬─ the next slot's ─ ...
+    │ ids × id_bytes │ lengths × length_bytes │ ids × float32 │
+
+An id is a row of the slot's tile, in the narrowest integer that holds every such row. A length is in the
+narrowest that holds the reader's longest bag. The floats are the weights of a weighted collection.
+
+The vectors come back in the same order, each slot's as one block, and their gradients go out again so.
+"""
+
+from enum import IntFlag
+
+import numpy as np
+
+SUMMARY = np.dtype([("longest_bag", np.int64), ("flags", np.int64)])
+COUNTS = np.dtype([("ids", np.int64), ("lengths", np.int64), ("vectors", np.int64)])
+WEIGHT_BYTES = 4
 EXCHANGE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-# The header, the ids, and one all-reduce: a collection of replicated tables needs no more.
-FEWEST_COLLECTIVES = 3
+
+
+class Flag(IntFlag):
+    """What a reader found wrong with its batch. Every rank learns of it, so that all stop together."""
+
+    BAD_ID = 1
+    BAD_LENGTHS = 2
 
 
 def narrowest(largest: int) -> int:

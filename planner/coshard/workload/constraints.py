@@ -8,7 +8,7 @@ from pydantic import Field
 
 from coshard.files.schema import FRACTION, WHOLE, Flag, Listed, Model, Name, choice, parse_ranks, reading
 from coshard.placement.kinds import Kind
-from coshard.placement.layout import Exchange
+from coshard.placement.layout import ExchangeName
 
 # TorchRec's two types that stay within one host have no kind of their own, but can be asked for.
 LayoutName = Literal[Kind, "table_row_wise", "table_column_wise"]
@@ -37,7 +37,7 @@ class Constraints(Model):
         default=None, description="true allows them under row-wise Adagrad, whose arithmetic they change"
     )
     exchanges: (
-        Annotated[tuple[Annotated[Exchange, choice(get_args(Exchange))], ...], Field(min_length=1), Listed]
+        Annotated[tuple[Annotated[ExchangeName, choice(get_args(ExchangeName))], ...], Field(min_length=1), Listed]
         | None
     ) = None
 

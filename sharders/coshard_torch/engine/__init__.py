@@ -1,6 +1,8 @@
-"""Runs a routing table: one path for every layout, in plain torch, with no loop over tables.
+"""Runs one step of a routing table, in named stages. It does not know which back end does the work.
 
-batch ─▶ requests ─▶ ids ─▶ kernels ─▶ vectors ─▶ output
-                               ▲          │ backward
-                            replicas ◀────┘
+    Engine.send_counts ─▶ CountsInFlight.wait ─▶ IdsInFlight.wait ─▶ ReceivedIds
+                          (the host waits here)
+    Engine.look_up ─▶ OutputExchange.finish_forward ─▶ start_backward ─▶ finish_backward
+
+Every rank makes the same collectives, even one that holds nothing or has an empty batch.
 """

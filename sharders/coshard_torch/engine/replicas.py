@@ -1,91 +1,78 @@
 """Adds up the gradients of replicated tiles, so that every copy takes the same step.
 
-Tiles that all ranks hold share one all-reduce. Tiles on other groups of ranks share two all-to-alls,
-which move a ring's bytes and need no process group for each set of ranks.
+`coshard.schedule.replica_layout` draws the buffer of dense gradients, and how groups of ranks sum theirs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from coshard.arrays import Ints
-from coshard.schedule.groups import Share, replica_shares
-from coshard.schedule.routing import Routing
-from coshard_torch.comm.group import Group
+from coshard.schedule.replica_layout import dense_gradients, group_sums
+from coshard_torch.comm.group import Pending
 from coshard_torch.comm.ring import ring_all_reduce
-from coshard_torch.engine.segments import Shuffle, join, run_index, sum_by
-from coshard_torch.kernels.sparse import Gather
+from coshard_torch.engine.context import StepContext
+from coshard_torch.engine.transport import InFlight
+from coshard_torch.primitives.data import Bags, Pieces, Records, Vectors
+from coshard_torch.stores.flat import FlatStore
+from coshard_torch.stores.store import Store
 
-AllReduce = Literal["native", "ring"]
-Gradients = dict[int, Tensor]
 
+class Replicas:
+    """The stores that have copies and are trained. Those that every rank holds come first in the buffer."""
 
-class ReplicaSums:
-    def __init__(self, routing: Routing, group: Group, method: AllReduce, device: torch.device) -> None:
-        self._group, self._method = group, method
-        self._shares = {
-            number: _Shares(*replica_shares(stack, routing.rank), stack.height, group.size, device)
-            for number, stack in enumerate(routing.stacks)
-            if stack.key.copies == "some"
-        }
-
-    def start_over_all(self, gradients: Gradients) -> Callable[[], Gradients]:
-        if not gradients:
-            return dict
-        shapes = {stack: gradient.shape for stack, gradient in gradients.items()}
-        flat = join([gradient.flatten() for gradient in gradients.values()])
-        pending = self._group.start_all_reduce(flat) if self._method == "native" else None
-
-        def finish() -> Gradients:
-            total = pending.wait() if pending else ring_all_reduce(flat, self._group)
-            parts = total.split([shape.numel() for shape in shapes.values()])
-            return {
-                stack: part.view(shape) for (stack, shape), part in zip(shapes.items(), parts, strict=True)
-            }
-
-        return finish
-
-    def over_groups(self, gradients: Gradients) -> Gradients:
-        if not gradients:
-            return {}
-        stacks = [(self._shares[stack], gradient, gradient.shape[1]) for stack, gradient in gradients.items()]
-        there = Shuffle(
-            self._group,
-            np.array([shares.sent_by_peer * width for shares, _, width in stacks]),
-            np.array([shares.summed_by_peer * width for shares, _, width in stacks]),
+    def __init__(self, context: StepContext, stores: Sequence[Store]) -> None:
+        self.context = context
+        on_all, on_some = (
+            [s for s in stores if isinstance(s, FlatStore) and s.shape.key.copies == copies and not s.optimizer.frozen]
+            for copies in ("all", "some")
         )
-        terms = there([gradient.index_select(0, shares.sent).flatten() for shares, gradient, _ in stacks])
-        sums = [
-            shares.add(t.view(-1, width)).flatten()
-            for (shares, _, width), t in zip(stacks, terms, strict=True)
-        ]
-        for (shares, gradient, width), total in zip(stacks, there.reversed()(sums), strict=True):
-            gradient.index_copy_(0, shares.sent, total.view(-1, width))
-        return gradients
+        self.stores = on_all + on_some
+        self.spans = dense_gradients([s.shape for s in self.stores], [s.optimizer.needs_rows_read for s in self.stores])
+        self.size_on_all = self.spans[len(on_all) - 1].reads.stop if on_all else 0
+        self._groups = None
+        if on_some:
+            group = context.group
+            found = group_sums([s.shape for s in on_some], self.spans[len(on_all) :], group.rank, group.size)
+            self._groups = found.message, Pieces.of(found.runs, context.device), Pieces.of(found.sums, context.device)
+
+    def start_summing(self, bags: Bags, replies: Records, gradients: Vectors) -> SumsInFlight:
+        dense = gradients.arena.new_zeros(self.spans[-1].reads.stop) if self.stores else gradients.arena
+        for store, span in zip(self.stores, self.spans, strict=True):
+            store.sum_gradients(bags, replies, gradients, dense[span.values])
+            if span.reads.stop > span.reads.start:
+                first, stop = bags.id_edges[[store.shape.replies.start, store.shape.replies.stop]].tolist()
+                dense[span.reads].index_fill_(0, bags.rows[first:stop], 1)
+        starts_now = self.size_on_all and self.context.settings.all_reduce == "native"
+        pending = self.context.group.start_all_reduce(dense[: self.size_on_all]) if starts_now else None
+        return SumsInFlight(self, dense, pending)
+
+    def sum_in_groups(self, dense: Tensor) -> None:
+        if self._groups is None:
+            return
+        (message, runs, sums), backend, group = self._groups, self.context.backend, self.context.group
+        arena = dense.new_empty(message.stop)
+        backend.scatter(arena, dense, runs)
+        InFlight(group, arena, message).wait()
+        backend.assemble(arena, dense, sums)
+        backend.scatter(arena, dense, sums)
+        InFlight(group, arena, message.reversed()).wait()
+        backend.assemble(arena, dense, runs)
 
 
-class _Shares:
-    """For one stack: the rows that this rank sends to be summed, and those that it sums."""
+class SumsInFlight:
+    def __init__(self, replicas: Replicas, dense: Tensor, all_reduce: Pending[Tensor] | None) -> None:
+        self._replicas, self._dense, self._all_reduce = replicas, dense, all_reduce
 
-    def __init__(
-        self, sent: list[Share], summed: list[Share], height: int, world: int, device: torch.device
-    ) -> None:
-        self.sent, self.sent_by_peer = _rows(sent, world, device)
-        self._summed, self.summed_by_peer = _rows(summed, world, device)
-        self._sum = Gather.of_entries(self._summed, torch.arange(len(self._summed), device=device), height)
-
-    def add(self, terms: Tensor) -> Tensor:
-        """Each term replaced by its row's sum, which is taken in the order of ranks."""
-        return self._sum(terms).index_select(0, self._summed)
-
-
-def _rows(shares: list[Share], world: int, device: torch.device) -> tuple[Tensor, Ints]:
-    peers, starts, counts = (
-        np.array([(s.peer, s.rows.start, len(s.rows)) for s in shares], dtype=np.int64).reshape(-1, 3).T
-    )
-    return run_index(starts, counts, device), sum_by(peers, counts, world)
+    def apply(self, scale: float) -> None:
+        """Waits for the sums, and takes the step on every copy."""
+        replicas, dense = self._replicas, self._dense
+        if self._all_reduce:
+            self._all_reduce.wait()
+        elif replicas.size_on_all:
+            dense[: replicas.size_on_all] = ring_all_reduce(dense[: replicas.size_on_all], replicas.context.group)
+        replicas.sum_in_groups(dense)
+        for store, span in zip(replicas.stores, replicas.spans, strict=True):
+            store.apply(dense[span.values], dense[span.reads], scale)

@@ -17,8 +17,11 @@ from torchrec.streamable import Multistreamable
 from coshard.arrays import Ints
 from coshard.errors import InputError
 from coshard.files.schema import suggest
-from coshard_torch.engine.batch import Batch
+from coshard_torch.engine.autograd import PendingOutput
+from coshard_torch.engine.context import BatchShape
 from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.ids import CountsInFlight, IdsInFlight, ReceivedIds
+from coshard_torch.primitives.data import Batch
 from coshard_torch.sharding.optimizer import TablesOptimizer
 from coshard_torch.sharding.state import TableStates
 from coshard_torch.upstream.torchrec import (
@@ -31,25 +34,24 @@ from coshard_torch.upstream.torchrec import (
 
 @dataclass
 class Context(Multistreamable):
-    """What the output of sequences needs. `ids` is set only if it includes the indices."""
+    """What the output of sequences needs of its batch: for each feature, its lengths and maybe its ids."""
 
-    counts: Ints | None = None
-    lengths: Tensor | None = None
-    ids: Tensor | None = None
+    received: ReceivedIds | None = None
 
     def record_stream(self, stream: torch.Stream) -> None:
-        """The lengths are the work's, which records its own tensors."""
-        if self.ids is not None and self.ids.device.type != "cpu":
-            self.ids.record_stream(stream)
+        """The received ids record their own tensors."""
 
 
 class _Stage(Awaitable):
-    def __init__(self, finish: Callable[[], Any]) -> None:
+    """One of the engine's stages as TorchRec waits for it. It lets go of the stage's buffers when done."""
+
+    def __init__(self, stage: CountsInFlight | IdsInFlight) -> None:
         super().__init__()
-        self._finish = [finish]
+        self._stage = [stage]
 
     def _wait_impl(self) -> Any:
-        return self._finish.pop()()
+        following = self._stage.pop().wait()
+        return _Stage(following) if isinstance(following, IdsInFlight) else following
 
 
 class _Output(LazyAwaitable):
@@ -57,15 +59,15 @@ class _Output(LazyAwaitable):
 
     def __init__(self, finish: Callable[[], Any]) -> None:
         super().__init__()
-        self._finish = finish
+        self._finish = [finish]
         self._value = None
         self._grad_enabled = torch.is_grad_enabled()
 
     def _wait_impl(self) -> Any:
-        if self._value is None:
+        if self._finish:
             # A first look under no_grad, for a metric, must not cut the tables off from the loss.
             with torch.set_grad_enabled(self._grad_enabled):
-                self._value = self._finish()
+                self._value = self._finish.pop()()
         return self._value
 
     def __getitem__(self, key: str) -> Any:
@@ -95,7 +97,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._dims = [config.embedding_dim for config in configs for _ in config.feature_names]
         self._need_indices = hasattr(module, "need_indices") and module.need_indices()
         self._known_keys: list[str] | None = None
-        self._key_of_feature: Ints = np.zeros(0, dtype=np.int64)
+        self._key_of_feature: tuple[int, ...] = ()
 
     @property
     def fused_optimizer(self) -> TablesOptimizer:
@@ -105,18 +107,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
-        batch = self._batch(maybe_td_to_kjt(features, None))
-        ctx.ids = batch.ids if self._need_indices else None
-        start_ids = self.states.engine.route(batch)
-        return KJTListSplitsAwaitable([_Stage(lambda: _Stage(start_ids()))], ctx)
+        counts = self.states.engine.send_counts(*self._batch(maybe_td_to_kjt(features, None)))
+        return KJTListSplitsAwaitable([_Stage(counts)], ctx)
 
-    def compute(self, ctx: Context, dist_input: Any) -> Callable[[], Tensor]:
-        engine, work = self.states.engine, dist_input[0]
-        ctx.counts, ctx.lengths = work.counts, work.lengths
+    def compute(self, ctx: Context, dist_input: Any) -> PendingOutput:
+        engine, ctx.received = self.states.engine, dist_input[0]
         self._optimizer.push_learning_rates()
-        return engine.look_up(work, 1 / engine.group.size if divides_gradients() else 1.0)
+        return engine.look_up(dist_input[0], 1 / engine.group.size if divides_gradients() else 1.0)
 
-    def _batch(self, features: Any) -> Batch:
+    def _batch(self, features: Any) -> tuple[Batch, BatchShape]:
         if features.variable_stride_per_key():
             raise InputError("a variable batch size per feature (stride_per_key_per_rank) is not supported")
         weights = features.weights_or_none() if self.states.engine.tables[0].weighted else None
@@ -129,12 +128,14 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             positions = {key: position for position, key in enumerate(keys)}
             if missing := [name for name in self._features if name not in positions]:
                 raise InputError(f"the batch has no feature {missing[0]!r}; {suggest(missing[0], keys)}")
-            self._known_keys, self._key_of_feature = (
-                list(keys),
-                np.array([positions[n] for n in self._features]),
-            )
-        lengths = features.lengths().reshape(len(keys), features.stride())
-        return Batch.of_keys(features.values(), weights, lengths, self._key_of_feature)
+            self._known_keys = list(keys)
+            self._key_of_feature = tuple(positions[name] for name in self._features)
+        batch = Batch(
+            features.values().long().contiguous(),
+            features.lengths().contiguous().view(-1),
+            None if weights is None else weights.float().contiguous(),
+        )
+        return batch, BatchShape(self._key_of_feature, (features.stride(),) * len(keys))
 
     def _state_keys(self, prefix: str) -> list[str]:
         return [f"{prefix}{self.tables_attribute}.{config.name}.weight" for config in self.configs]
@@ -166,9 +167,9 @@ class ShardedBags(ShardedCollection):
     tables_attribute = "embedding_bags"
     unsharded_module_type = EmbeddingBagCollection
 
-    def output_dist(self, ctx: Context, output: Callable[[], Tensor]) -> Any:
+    def output_dist(self, ctx: Context, output: PendingOutput) -> Any:
         return _Output(
-            lambda: KeyedTensor(keys=self._output_names, length_per_key=self._dims, values=output())
+            lambda: KeyedTensor(keys=self._output_names, length_per_key=self._dims, values=output.wait())
         )
 
     def embedding_bag_configs(self) -> list[Any]:
@@ -182,15 +183,23 @@ class ShardedSequences(ShardedCollection):
     tables_attribute = "embeddings"
     unsharded_module_type = EmbeddingCollection
 
-    def output_dist(self, ctx: Context, output: Callable[[], Tensor]) -> Any:
-        assert ctx.counts is not None and ctx.lengths is not None, "compute comes first"
-        counts, lengths = ctx.counts.tolist(), ctx.lengths
-        indices = [None] * len(counts) if ctx.ids is None else ctx.ids.split(counts)
+    def output_dist(self, ctx: Context, output: PendingOutput) -> Any:
+        assert ctx.received is not None, "compute comes first"
+        (ids, lengths, _), lanes = ctx.received.routed.batch, ctx.received.shaped.lanes.lanes.host
+        lane = self.states.engine.context.vector_layouts.lane_of_feature
+        bags, runs = lanes[["first_bag", "bags"]][lane].tolist(), ctx.received.counts.own.lanes[lane].tolist()
 
         def by_feature() -> dict[str, Any]:
-            vectors = output().split(counts) if len(counts) > 1 else [output()]
-            parts = zip(self._output_names, vectors, lengths, indices, strict=True)
-            return {name: JaggedTensor(values=v, lengths=n, weights=ids) for name, v, n, ids in parts}
+            whole = output.wait()
+            vectors = whole.split(output.heights.tolist()) if len(runs) > 1 else [whole]
+            return {
+                name: JaggedTensor(
+                    values=values,
+                    lengths=lengths.narrow(0, *own_bags),
+                    weights=ids.narrow(0, *own_ids) if self._need_indices else None,
+                )
+                for name, values, own_bags, own_ids in zip(self._output_names, vectors, bags, runs, strict=True)
+            }
 
         return _SequenceOutput(by_feature)
 

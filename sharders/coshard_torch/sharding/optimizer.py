@@ -10,7 +10,7 @@ import torch
 from torchrec.optim.fused import FusedOptimizer
 
 from coshard.errors import InputError
-from coshard_torch.sharding.state import STATE_NAMES, TableStates
+from coshard_torch.sharding.state import TableStates
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,17 @@ class TablesOptimizer(FusedOptimizer):
         for number, (table, spec) in enumerate(zip(engine.tables, engine.optimizers, strict=True)):
             # Only a key: a table's real parts change when the model is resharded.
             handle = params[f"{prefix}.{table.name}.weight"] = torch.empty(0)
-            names = STATE_NAMES[spec.name]
             state[handle] = {
-                f"{table.name}.{n}": self._tensor(number, kind) for kind, n in enumerate(names, start=1)
+                f"{table.name}.{each.name}": self._tensor(number, kind) for kind, each in enumerate(spec.states, start=1)
             }
-            if spec.name == "adam":
+            if spec.has_momenta:
                 state[handle][f"{table.name}.step"] = self._step_count(number)
             self._groups.setdefault(spec, {"params": [], "lr": spec.lr})["params"].append(handle)
         super().__init__(params, state, list(self._groups.values()))
 
     def push_learning_rates(self) -> None:
-        engine = self._states().engine
-        for stack, kernel in zip(engine.routing.stacks, engine.kernels, strict=True):
-            kernel.lr = float(self._groups[stack.key.optimizer]["lr"])
+        for store in self._states().engine.stores:
+            store.lr = float(self._groups[store.optimizer]["lr"])
 
     def step(self, closure: Any = None) -> None:
         """The update was made during backward."""
@@ -56,8 +54,8 @@ class TablesOptimizer(FusedOptimizer):
         """No gradient is kept."""
 
     def set_optimizer_step(self, step: int) -> None:
-        for kernel in self._states().engine.kernels:
-            kernel.step = step
+        for store in self._states().engine.stores:
+            store.step = step
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
         if unknown := sorted(set(params_dict) - {"lr"}):

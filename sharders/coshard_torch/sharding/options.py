@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coshard.errors import InputError
 from coshard.workload.model import Optimizer
-from coshard_torch.kernels.interface import OptimizerSpec
+from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.upstream.torch import declared_optimizers
 from coshard_torch.upstream.torchrec import optimizer_type_to_emb_opt_type
 
@@ -21,7 +21,6 @@ _OPTIMIZERS: dict[str, Optimizer] = {
     "ADAM": "adam",
 }
 _FOR_FBGEMM = (
-    "stochastic_rounding",
     "cache_algorithm",
     "cache_precision",
     "cache_reserved_memory",
@@ -77,6 +76,7 @@ def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:
         decoupled_decay=name == "adam" or mode != "L2",
         initial_accumulator=float(left.pop("initial_accumulator_value", 0.0)) if "adagrad" in name else 0.0,
         frozen=frozen,
+        stochastic_rounding=bool(left.pop("stochastic_rounding", True)),
         fbgemm_options=tuple((key, left.pop(key)) for key in _FOR_FBGEMM if key in left),
     )
     for key, value in left.items():

@@ -15,9 +15,10 @@ from coshard.errors import InputError
 from coshard.workload.model import ExchangeDtype, Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
-from coshard_torch.engine.engine import Engine, Settings
-from coshard_torch.engine.replicas import AllReduce
-from coshard_torch.kernels.interface import KernelName, OptimizerSpec
+from coshard_torch.backends.choice import KernelName, backend_for
+from coshard_torch.engine.context import AllReduce, Settings
+from coshard_torch.engine.engine import Engine
+from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.sharding.collection_plan import CollectionPlan, TablePlan, layout_of
 from coshard_torch.sharding.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.sharding.options import fused_options, optimizer_spec
@@ -88,15 +89,15 @@ class Blueprint:
 
     def digest(self) -> str:
         tables = [(table.name, table.shape, table.feature_names, table.data_type) for table in self.tables]
-        # Equal optimizers share a stack, so which are equal decides the messages; their values do not.
+        # Equal optimizers share a store, so which are equal decides the messages; their values do not.
         kinds = {spec: number for number, spec in enumerate(dict.fromkeys(self.optimizers))}
         optimizers = [(kinds[spec], spec.name, spec.frozen, spec.needs_rows_read) for spec in self.optimizers]
-        return self.plan.digest(tables, optimizers, self.settings.all_reduce, self.settings.exchange_dtype)
+        return self.plan.digest(tables, optimizers, replace(self.settings, kernel="auto"))
 
     def build(self, group: Group, device: torch.device) -> Engine:
         layouts = [self.plan[table.name].layout for table in self.tables]
         return Engine(
-            self.tables, layouts, self.optimizers, group, self.plan.local_world_size, device, self.settings
+            self.tables, layouts, self.optimizers, group, self.plan.local_world_size, device, self.settings, backend_for(device, self.settings.kernel)
         )
 
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from coshard.errors import InputError
+from coshard.schedule.stores import HeldTile
 from coshard.schedule.transfers import tile_blocks
-from coshard_torch.engine.engine import DTYPES, Engine
+from coshard_torch.engine.engine import Engine
+from coshard_torch.stores.store import DTYPES, Store
 from coshard_torch.resharding.sharded_tensors import (
     bands_of,
     from_state_value,
@@ -17,31 +19,25 @@ from coshard_torch.resharding.sharded_tensors import (
 )
 from coshard_torch.resharding.stored import Stored, copy
 
-STATE_NAMES = {
-    "sgd": (),
-    "adagrad": ("momentum1",),
-    "rowwise_adagrad": ("momentum1",),
-    "adam": ("momentum1", "exp_avg_sq"),
-}
-
 
 def stored_tables(engine: Engine) -> list[list[Stored]]:
-    """For each table: its weights, then each kind of optimizer state. All are views of the kernels'."""
-    views = {
-        (held.table, held.tile): [
-            t[held.first_row : held.first_row + held.tile.height] for t in (kernel.weights, *kernel.states)
-        ]
-        for stack, kernel in zip(engine.routing.stacks, engine.kernels, strict=True)
-        for held in stack.held
-    }
+    """For each table: its weights, then each kind of optimizer state. All are views of the stores'."""
+    views: dict[HeldTile, list[torch.Tensor]] = {}
+    for store in engine.stores:
+        for stack in store.shape.stacks:
+            matrices, first = store.matrices(stack), 0
+            for each in store.shape.held[stack.tiles.start : stack.tiles.stop]:
+                views[each] = [matrix[first : first + each.tile.height] for matrix in matrices]
+                first += each.tile.height
     result = []
     for number, (table, layout, optimizer) in enumerate(
         zip(engine.tables, engine.layouts, engine.optimizers, strict=True)
     ):
         tiles = layout.tiles(table.shape)
-        mine = {index: views[number, tile] for index, tile in enumerate(tiles) if (number, tile) in views}
+        held = [HeldTile(number, tile) for tile in tiles]
+        mine = {index: views[each] for index, each in enumerate(held) if each in views}
         kinds = [(DTYPES[table.data_type], False)]
-        kinds += [(torch.float32, optimizer.name == "rowwise_adagrad")] * len(STATE_NAMES[optimizer.name])
+        kinds += [(torch.float32, state.per_row) for state in optimizer.states]
         result.append(
             [
                 Stored(
@@ -59,15 +55,14 @@ class TableStates:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.stored = stored_tables(engine)
-        features = [number for number, table in enumerate(engine.tables) for _ in table.pooling_factors]
-        self._stacks: list[set[int]] = [set() for _ in engine.tables]
-        for number, stack in enumerate(engine.routing.stacks):
-            for lane in stack.lanes:
-                self._stacks[features[engine.routing.lane_feature[lane]]].add(number)
+        self._stores: list[list[Store]] = [[] for _ in engine.tables]
+        for store in engine.stores:
+            for table in store.shape.tables:
+                self._stores[table].append(store)
 
     def flush(self, table: int) -> None:
-        for stack in self._stacks[table]:
-            self.engine.kernels[stack].flush()
+        for store in self._stores[table]:
+            store.flush()
 
     def read(self, table: int, kind: int) -> Any:
         engine = self.engine
@@ -95,8 +90,8 @@ class TableStates:
         copy(self.engine.group, [(source, target)])
 
     def step(self, table: int) -> int:
-        return max(self.engine.kernels[stack].step for stack in self._stacks[table])
+        return max(store.step for store in self._stores[table])
 
     def set_step(self, table: int, step: int) -> None:
-        for stack in self._stacks[table]:
-            self.engine.kernels[stack].step = step
+        for store in self._stores[table]:
+            store.step = step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -17,12 +17,15 @@ from coshard.calibration.fit import Timing, fit_link
 from coshard.cost.traffic import ring_bytes
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
+from coshard.workload.model import Table
+from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.group import Group
-from coshard_torch.engine.batch import Batch
-from coshard_torch.engine.engine import Engine, Settings
-from coshard_torch.engine.ids import Work
-from coshard_torch.kernels.interface import OptimizerSpec
-from coshard_torch.kernels.plain import PlainKernel
+from coshard_torch.engine.context import BatchShape, Settings
+from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.ids import ReceivedIds
+from coshard_torch.primitives.data import Batch, Vectors
+from coshard_torch.stores.flat import FlatStore
+from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.training.clicks import GeneratedClicks
 
 _REPEATS = 5
@@ -83,40 +86,47 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     optimizers = [OptimizerSpec(table.optimizer or "sgd", lr=1e-6, eps=1e-3) for table in tables]
     layouts = [plan.layouts[table.name] for table in tables]
     engine = Engine(
-        tables, layouts, optimizers, group, plan.machine.local_world_size, group.device, Settings()
+        tables, layouts, optimizers, group, plan.machine.local_world_size, group.device, Settings(), backend_for(group.device, "auto")
     )
-    for kernel in engine.kernels:
-        kernel.weights.fill_(0.01)
-    batches = []
-    for number in range(_BATCHES):
-        samples = GeneratedClicks(tables, seed=0).samples((number * group.size + group.rank) * size, size)
-        batches.append(
-            [
-                torch.from_numpy(a).to(group.device)
-                for a in (np.concatenate(samples.ids), np.stack(samples.lengths))
-            ]
-        )
+    for store in engine.stores:
+        for stack in store.shape.stacks:
+            store.matrices(stack)[0].fill_(0.01)
+    shape = BatchShape(tuple(range(len(tables))), (size,) * len(tables))
+    batches = cycle([generated_batch(tables, size, number, group) for number in range(_BATCHES)])
 
-    def route() -> Work:
-        batches.append(batches.pop(0))
-        return engine.route(Batch.of_keys(batches[0][0], None, batches[0][1], np.arange(len(tables))))()()
+    def route() -> ReceivedIds:
+        return engine.send_counts(next(batches), shape).wait().wait()
 
     def step() -> None:
-        output = engine.look_up(route(), 1 / group.size)()
+        output = engine.look_up(route(), 1 / group.size).wait()
         output.backward(output.detach())
 
-    works = cycle([route() for _ in batches])
+    routed = [route() for _ in range(_BATCHES)]
+    steps = [(each.bags, each.shaped.vector_layout(each.counts)) for each in routed]
+    arena = torch.zeros(max(layout.host.arena_size for _, layout in steps), device=group.device)
+    vectors = Vectors(arena, arena.new_zeros(max(layout.host.output_size for _, layout in steps)))
+    turns = cycle(steps)
 
-    def kernels(update: bool) -> None:
-        for stack, kernel, bags in zip(engine.routing.stacks, engine.kernels, next(works).bags, strict=True):
-            sums, apply = kernel.train(bags)
-            if update and isinstance(kernel, PlainKernel) and stack.key.copies != "one":
-                kernel.apply_dense(kernel.dense_gradient(bags, sums))
-            elif update:
-                apply(sums)
+    def stores_alone(updates: bool) -> None:
+        bags, layout = next(turns)
+        for store in engine.stores:
+            memo = store.look_up(bags, layout.replies, vectors, learns=updates)
+            if updates and isinstance(store, FlatStore) and store.shape.key.copies != "one":
+                sums = arena.new_zeros(store.shape.values)
+                store.sum_gradients(bags, layout.replies, vectors, sums)
+                store.apply(sums, sums[:0], 1.0)
+            elif updates:
+                store.update(bags, layout.replies, vectors, 1.0, memo)
 
-    whole, lookup = median_ms(step, group), median_ms(lambda: kernels(False), group)
-    return Timing(median_ms(route, group), lookup, median_ms(lambda: kernels(True), group) - lookup, whole)
+    whole, lookup = median_ms(step, group), median_ms(lambda: stores_alone(False), group)
+    return Timing(median_ms(route, group), lookup, median_ms(lambda: stores_alone(True), group) - lookup, whole)
+
+
+def generated_batch(tables: Sequence[Table], size: int, number: int, group: Group) -> Batch:
+    """This rank's share of batch `number`, with a key for each feature."""
+    samples = GeneratedClicks(tables, seed=0).samples((number * group.size + group.rank) * size, size)
+    ids, lengths = (torch.from_numpy(np.concatenate(each)).to(group.device) for each in (samples.ids, samples.lengths))
+    return Batch(ids, lengths)
 
 
 def free_memory(group: Group, local: int) -> dict[str, int]:

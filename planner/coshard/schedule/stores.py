@@ -1,0 +1,127 @@
+"""How a rank keeps its tiles, and which collectives a step needs for them.
+
+A *store* is the tiles that have one type, optimizer, memory tier and kind of copies. They lie in one flat
+buffer, widest first, and one call of a primitive serves them all. A *stack* is a store's tiles of one width,
+which form a matrix. Rows are numbered through the whole store:
+
+    values   0                      24          32      36
+             │ tile of 3 rows × 8   │ 2 × 4     │ 1 × 4 │
+    rows     0                      3           5       6
+             └── stack of width 8 ──┴─ stack of width 4 ┘
+
+So row 4 starts at value 28. The second stack's `origin` is 12, since 12 + 4 * 4 = 28.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from coshard.arrays import Ints
+from coshard.placement.layout import Strip, Tile
+from coshard.schedule.records import TILE, RecordArray
+from coshard.workload.model import Table
+
+Copies = Literal["one", "some", "all"]
+
+
+class StoreKey(NamedTuple):
+    """`copies` says how many ranks hold each tile."""
+
+    data_type: str
+    optimizer: Hashable
+    host_cache: float | None
+    copies: Copies
+
+    @classmethod
+    def of(cls, table: Table, strip: Strip, optimizer: Hashable, world_size: int) -> StoreKey:
+        copies: Copies = "one" if strip.copies == 1 else "all" if strip.copies == world_size else "some"
+        return cls(table.data_type, optimizer, strip.host_cache, copies)
+
+
+class Collectives(NamedTuple):
+    """Which of a step's collectives a collection of tables needs. It is the same on every rank."""
+
+    header: bool
+    lookups: bool
+    relay: bool
+    sum_over_all: bool
+    sum_over_groups: bool
+
+    @classmethod
+    def of(cls, copies: Collection[Copies], relayed: bool, world_size: int) -> Collectives:
+        shared = world_size > 1
+        travels = shared and ("one" in copies or "some" in copies)
+        return cls(shared, travels, travels and relayed, "all" in copies, "some" in copies)
+
+    @property
+    def count(self) -> int:
+        """Lookups take three, for the ids, the vectors and the gradients. Most plans make 4, and none over 9."""
+        return self.header + 3 * self.lookups + 2 * self.relay + self.sum_over_all + 2 * self.sum_over_groups
+
+
+def fewest_collectives(world_size: int) -> int:
+    return Collectives.of(["all"], False, world_size).count if world_size > 1 else 0
+
+
+class HeldTile(NamedTuple):
+    """A tile of table number `table`."""
+
+    table: int
+    tile: Tile
+
+
+class Stack(NamedTuple):
+    """Its share of the store's tiles, rows and values, and of the rank's replies."""
+
+    width: int
+    tiles: range
+    rows: range
+    values: range
+    replies: range
+
+
+@dataclass(frozen=True, eq=False)
+class StoreShape:
+    """This rank's share of a store, which may be nothing. `tiles` has a record for each of `held`.
+
+    `tables` are those that have a tile in the store on any rank.
+    """
+
+    key: StoreKey
+    tables: frozenset[int]
+    held: tuple[HeldTile, ...]
+    tiles: RecordArray
+    stacks: tuple[Stack, ...]
+
+    @classmethod
+    def of(cls, key: StoreKey, tables: Collection[int], held: Sequence[HeldTile], reply_edges: Ints) -> StoreShape:
+        """`held` is widest first, and tile `i` answers the replies from `reply_edges[i]` to the next edge."""
+        tiles, stacks = np.zeros(len(held), TILE), []
+        row = value = 0
+        for width, members in groupby(range(len(held)), lambda number: len(held[number].tile.columns)):
+            numbers, first_row, first_value = list(members), row, value
+            for number in numbers:
+                height, (first, stop) = held[number].tile.height, reply_edges[number : number + 2]
+                tiles[number] = (value - row * width, width, row, height, first, stop - first)
+                row, value = row + height, value + height * width
+            own = range(numbers[0], numbers[-1] + 1)
+            replies = range(reply_edges[own.start], reply_edges[own.stop])
+            stacks.append(Stack(width, own, range(first_row, row), range(first_value, value), replies))
+        return cls(key, frozenset(tables), tuple(held), tiles, tuple(stacks))
+
+    @property
+    def rows(self) -> int:
+        return self.stacks[-1].rows.stop if self.stacks else 0
+
+    @property
+    def values(self) -> int:
+        return self.stacks[-1].values.stop if self.stacks else 0
+
+    @property
+    def replies(self) -> range:
+        return range(self.stacks[0].replies.start, self.stacks[-1].replies.stop) if self.stacks else range(0)

@@ -1,0 +1,72 @@
+"""How kernels are compiled, and how they are run on as many threads as torch uses.
+
+A kernel's last two arguments are `share` and `shares`: it does that share of the work, and no two shares
+write the same value. Numba's own threads are not used, because they are unsafe across a fork.
+
+Numba notices a change only in a kernel's own file. After changing a helper, delete the `__pycache__` here.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Array = NDArray[Any]
+# One record of a table in `coshard.schedule.records`, whose fields Numba reads as attributes.
+Record = Any
+
+# Waking a thread takes about as long as working through this many values.
+_LEAST_FOR_A_THREAD = 200_000
+NO_FLOATS = np.empty(0, dtype=np.float32)
+# Without Numba's runtime, passing an array costs no atomic count of references. Callers allocate instead.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+
+
+def kernel(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def helper(function: Function) -> Function:
+    """A part of kernels, which is compiled into each that calls it."""
+    compiled = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return cast(Function, compiled(function))
+
+
+def shares_for(values: int) -> int:
+    return max(1, min(torch.get_num_threads(), values // _LEAST_FOR_A_THREAD))
+
+
+def run(function: Callable[..., None], shares: int, *arguments: object) -> None:
+    others = [_pool(os.getpid()).submit(function, *arguments, share, shares) for share in range(1, shares)]
+    try:
+        function(*arguments, 0, shares)
+    finally:
+        for other in others:
+            other.result()
+
+
+@lru_cache(maxsize=1)
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork. They start only when they are needed."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="coshard")
+
+
+def floats(tensor: Tensor | None) -> Array:
+    """Numba has no fp16, so those values are passed as their bits. A missing tensor is an empty array."""
+    if tensor is None:
+        return NO_FLOATS
+    array = tensor.numpy()
+    return array.view(np.uint16) if tensor.dtype == torch.float16 else array
+
+
+@helper
+def share_of(count: int, share: int, shares: int) -> range:
+    return range(count * share // shares, count * (share + 1) // shares)

@@ -1,0 +1,65 @@
+"""One step of a `Rule` on one row."""
+
+import numpy as np
+
+from coshard_torch.backends.numba.kernels import Array, helper
+from coshard_torch.backends.numba.rows import prefetch_row
+from coshard_torch.backends.numba.simd import LANES, load, prefetch, round_at_random, spread, square_root, store, total
+from coshard_torch.primitives.data import Rule
+
+
+@helper
+def step_row(
+    weights: Array,
+    momenta: Array,
+    squares: Array,
+    row: int,
+    at: int,
+    width: int,
+    gradient: Array,
+    gradient_at: int,
+    factor: float,
+    rule: Rule,
+    position: int,
+) -> None:
+    """The row starts at `at`, and its gradient is `factor` times that given. `position` draws the rounding."""
+    scale, l2_decay, rate = spread(factor * np.float32(rule.scale)), spread(rule.l2_decay), spread(rule.rate)
+    if rule.squares_per_row:
+        sums = spread(0.0)
+        for column in range(0, width, LANES):
+            change = scale * load(gradient, gradient_at + column, width - column)
+            if rule.l2_decay:
+                change = change + l2_decay * load(weights, at + column, width - column)
+            sums = sums + change * change
+        squares[row] = rule.squares_kept * squares[row] + rule.squares_gain * total(sums) / width
+        rate = rate / (square_root(spread(rule.squares_correction * squares[row])) + spread(rule.eps))
+    for column in range(0, width, LANES):
+        here, left = at + column, width - column
+        old = load(weights, here, left)
+        change = own = scale * load(gradient, gradient_at + column, left)
+        if rule.l2_decay:
+            change = own = own + l2_decay * old
+        if rule.has_momenta:
+            change = spread(rule.momenta_kept) * load(momenta, here, left) + spread(1 - rule.momenta_kept) * own
+            store(momenta, here, left, change)
+        if rule.has_squares and not rule.squares_per_row:
+            sums = spread(rule.squares_kept) * load(squares, here, left) + spread(rule.squares_gain) * own * own
+            store(squares, here, left, sums)
+            change = change / (square_root(spread(rule.squares_correction) * sums) + spread(rule.eps))
+        new = spread(rule.weights_kept) * old - rate * change
+        if weights.itemsize == 2 and rule.salt >= 0:
+            new = round_at_random(new, position + column, rule.salt)
+        store(weights, here, left, new)
+
+
+@helper
+def prefetch_state(
+    weights: Array, momenta: Array, squares: Array, row: int, at: int, width: int, rule: Rule
+) -> None:
+    prefetch_row(weights, at, width)
+    if rule.has_momenta:
+        prefetch_row(momenta, at, width)
+    if rule.squares_per_row:
+        prefetch(squares, row)
+    elif rule.has_squares:
+        prefetch_row(squares, at, width)

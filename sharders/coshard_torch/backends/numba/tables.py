@@ -1,0 +1,217 @@
+"""`look_up` and `update`, tile by tile. Both wait mostly for memory, so they ask for each row well ahead."""
+
+import numpy as np
+from torch import Tensor
+
+from coshard_torch.backends.numba.kernels import Array, Record, floats, helper, kernel, run, share_of, shares_for
+from coshard_torch.backends.numba.optimizer import prefetch_state, step_row
+from coshard_torch.backends.numba.rows import clear_row, prefetch_row, put_row, rows_ahead
+from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
+from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
+
+# Shares take turns at the rows of a tile in runs of 2 ** this, so that two seldom write one cache line.
+_RUN_BITS = 4
+# A tile with under this fraction of one share's ids goes to a single share whole.
+_SMALL_TILE = 1 / 8
+
+
+def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
+    shares = _shares(storage, bags)
+    run(_look_up, shares, floats(storage.weights), *_arrays(storage, bags, replies, vectors))
+
+
+def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
+    shares, own = _shares(storage, bags), storage.shape.replies
+    # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
+    scratch = np.empty((shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64)
+    sums = np.empty((shares, storage.shape.stacks[0].width + 2**_RUN_BITS), np.float32)
+    run(_update, shares, *_state(storage), *_arrays(storage, bags, replies, gradients), rule, scratch, sums)
+
+
+def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
+    run(_sum_gradients, _shares(storage, bags), sums.numpy(), *_arrays(storage, bags, replies, gradients))
+
+
+def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
+    run(_apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule)
+
+
+def _shares(storage: Storage, bags: Bags) -> int:
+    own = storage.shape.replies
+    return shares_for(int(bags.id_edges[own.stop] - bags.id_edges[own.start]) * storage.shape.stacks[0].width)
+
+
+def _state(storage: Storage) -> tuple[Array, Array, Array]:
+    return floats(storage.weights), storage.momenta.numpy(), storage.squares.numpy()
+
+
+def _arrays(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> tuple[Array, ...]:
+    given = bags.rows.numpy(), bags.offsets.numpy(), floats(bags.weights)
+    return storage.tiles.host, replies.host, *given, vectors.arena.numpy(), vectors.output.numpy()
+
+
+@kernel
+def _look_up(
+    weights: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    share: int,
+    shares: int,
+) -> None:
+    last = len(rows) - 1
+    for tile in tiles:
+        origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
+            target, edges, stride = output if reply.in_output else arena, offsets[reply.first_vector :], reply.stride
+            for vector in share_of(reply.vectors, share, shares):
+                at, first, stop = reply.at + vector * stride, edges[vector], edges[vector + 1]
+                if stride != width:
+                    prefetch_row(target, at + ahead * stride, width)
+                if first == stop:
+                    clear_row(target, at, width)
+                for index in range(first, stop):
+                    prefetch_row(weights, origin + rows[min(index + ahead, last)] * width, width)
+                    row_at = origin + rows[index] * width
+                    put_row(target, at, weights, row_at, width, _weight(id_weights, index), index > first)
+
+
+@kernel
+def _update(
+    weights: Array,
+    momenta: Array,
+    squares: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    rule: Rule,
+    scratch: Array,
+    all_sums: Array,
+    share: int,
+    shares: int,
+) -> None:
+    """Sorts a tile's ids by row, so that each row is read and written once, and in the order of memory."""
+    words, spare, counters, places = scratch[share, 0], scratch[share, 1], scratch[share, 2], scratch[share, 3]
+    sums = all_sums[share]
+    for tile in tiles:
+        first, stop = _ids_of(tile, replies, offsets)
+        own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
+        if own_share < 0:
+            continue
+        # An id becomes the word `row << shift | its position`. Its gradient's place has the buffer in bit 0.
+        shift, count, first_row = bits_of(stop - first), 0, tile.first_row
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
+            edges = offsets[reply.first_vector :]
+            for vector in range(reply.vectors):
+                place = (reply.at + vector * reply.stride) << 1 | reply.in_output
+                for index in range(edges[vector], edges[vector + 1]):
+                    words[count], places[index - first] = (rows[index] - first_row) << shift | (index - first), place
+                    count += _is_mine(rows[index], own_share, own_shares)
+        ordered = spare if sort_words(words, spare, counters, count, shift, bits_of(tile.rows)) else words
+
+        origin, width, ahead, low_bits = tile.origin, tile.width, rows_ahead(2 * tile.width), (1 << shift) - 1
+        adds = False
+        for index in range(count):
+            soon = ordered[min(index + ahead, count - 1)]
+            row, place = first_row + (soon >> shift), places[soon & low_bits]
+            prefetch_state(weights, momenta, squares, row, origin + row * width, width, rule)
+            prefetch_row(output if place & 1 else arena, place >> 1, width)
+
+            word = ordered[index]
+            place, factor = places[word & low_bits], _weight(id_weights, first + (word & low_bits))
+            gradient, gradient_at = output if place & 1 else arena, place >> 1
+            is_last = index + 1 == count or ordered[index + 1] >> shift != word >> shift
+            if adds or not is_last:
+                put_row(sums, 0, gradient, gradient_at, width, factor, adds)
+                gradient, gradient_at, factor = sums, 0, np.float32(1)
+            if is_last:
+                row = first_row + (word >> shift)
+                at = origin + row * width
+                step_row(weights, momenta, squares, row, at, width, gradient, gradient_at, factor, rule, at)
+            adds = not is_last
+
+
+@kernel
+def _sum_gradients(
+    sums: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    share: int,
+    shares: int,
+) -> None:
+    for tile in tiles:
+        first, stop = _ids_of(tile, replies, offsets)
+        own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
+        origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies * (own_share >= 0)]:
+            gradient, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+            for vector in range(reply.vectors):
+                at = reply.at + vector * reply.stride
+                prefetch_row(gradient, at + ahead * reply.stride, width)
+                for index in range(edges[vector], edges[vector + 1]):
+                    prefetch_row(sums, origin + rows[min(index + ahead, stop - 1)] * width, width)
+                    if _is_mine(rows[index], own_share, own_shares):
+                        row_at = origin + rows[index] * width
+                        put_row(sums, row_at, gradient, at, width, _weight(id_weights, index), True)
+
+
+@kernel
+def _apply(
+    weights: Array,
+    momenta: Array,
+    squares: Array,
+    tiles: Array,
+    sums: Array,
+    reads: Array,
+    rule: Rule,
+    share: int,
+    shares: int,
+) -> None:
+    for tile in tiles:
+        for in_tile in share_of(tile.rows, share, shares):
+            row, width = tile.first_row + in_tile, tile.width
+            if not len(reads) or reads[row]:
+                at = tile.origin + row * width
+                step_row(weights, momenta, squares, row, at, width, sums, at, np.float32(1), rule, in_tile * width)
+
+
+@helper
+def _ids_of(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
+    last = replies[tile.first_reply + tile.replies - 1]
+    return offsets[replies[tile.first_reply].first_vector], offsets[last.first_vector + last.vectors]
+
+
+@helper
+def _turn(
+    tiles: Array, replies: Array, offsets: Array, first: int, stop: int, share: int, shares: int
+) -> tuple[int, int]:
+    """Which of how many shares of a tile's rows falls to this share of the store. -1 is none of them."""
+    begin, end = _ids_of(tiles[0], replies, offsets)[0], _ids_of(tiles[-1], replies, offsets)[1]
+    if first == stop:
+        return -1, 1
+    if (stop - first) * shares > _SMALL_TILE * (end - begin):
+        return share, shares
+    return 0 if ((first + stop) // 2 - begin) * shares // (end - begin) == share else -1, 1
+
+
+@helper
+def _is_mine(row: int, share: int, shares: int) -> bool:
+    return shares == 1 or np.uint32(row >> _RUN_BITS) % np.uint32(shares) == share
+
+
+@helper
+def _weight(id_weights: Array, index: int) -> np.float32:
+    return id_weights[index] if len(id_weights) else np.float32(1)

@@ -1,0 +1,29 @@
+"""A group of one rank that needs no process group, for running the engine outside a job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from coshard_torch.comm.group import Group, Pending, Reduce
+
+
+class Alone(Group):
+    """It has the collectives that the engine and the agreement of ranks use, each of which returns its input."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.process_group, self.name, self.ranks, self.device = None, "alone", (0,), device
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    def start_all_reduce(self, tensor: Tensor, op: Reduce = "sum") -> Pending[Tensor]:
+        return Pending([], tensor)
+
+    def start_all_to_all(
+        self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], out: Tensor | None = None
+    ) -> Pending[Tensor]:
+        return Pending([], tensor.clone() if out is None else out.copy_(tensor))

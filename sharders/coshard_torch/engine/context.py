@@ -1,0 +1,105 @@
+"""What holds for every step of a collection on one rank, and what holds for every batch of one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from coshard.schedule.channel import Message
+from coshard.schedule.header import Counts, Header
+from coshard.schedule.id_layout import IdLayouts, lanes_in_batch, sorted_lengths
+from coshard.schedule.routing import Routing
+from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
+from coshard.workload.model import ExchangeDtype, Table
+from coshard_torch.backends.choice import KernelName
+from coshard_torch.primitives.backend import Backend
+from coshard_torch.comm.group import Group
+from coshard_torch.primitives.data import Lanes, Pieces, Records, upload
+
+AllReduce = Literal["native", "ring"]
+# A training batch, an evaluation batch, and the last batch of each.
+_SHAPES_REMEMBERED = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernel: KernelName = "auto"
+    bad_ids: Literal["raise", "ignore"] = "raise"
+    all_reduce: AllReduce = "native"
+    exchange_dtype: ExchangeDtype = "fp32"
+
+
+class BatchShape(NamedTuple):
+    """A batch has a run of bags for each of its keys, and each feature reads one key."""
+
+    key_of_feature: tuple[int, ...]
+    bags_by_key: tuple[int, ...]
+
+
+class StepContext:
+    """`shaped(shape)` is worked out once for each shape of batch."""
+
+    def __init__(
+        self, tables: Sequence[Table], routing: Routing, group: Group, device: torch.device, settings: Settings, backend: Backend
+    ) -> None:
+        self.tables, self.routing, self.group, self.device, self.settings = tables, routing, group, device, settings
+        self.pooled, self.weighted = tables[0].pooled, tables[0].weighted
+        self.has_means = any(table.pooling == "mean" for table in tables)
+        self.drops_bad_ids = settings.bad_ids == "ignore"
+        self.backend = backend
+        self.header = Header(routing)
+        self.header_gather = upload(self.header.gather, device)
+        self.id_layouts = IdLayouts(routing, self.weighted)
+        self.vector_layouts = VectorLayouts(routing, tables, self.drops_bad_ids)
+        self.parts, self.nodes = Records(routing.parts, device), Records(routing.nodes, device)
+        self._shaped: dict[BatchShape, Shaped] = {}
+
+    def shaped(self, shape: BatchShape) -> Shaped:
+        found = self._shaped.pop(shape, None) or Shaped(self, shape)
+        if len(self._shaped) == _SHAPES_REMEMBERED:
+            del self._shaped[next(iter(self._shaped))]
+        self._shaped[shape] = found
+        return found
+
+
+class DeviceLayout(NamedTuple):
+    """A `VectorLayout`, with the records that the primitives take."""
+
+    host: VectorLayout
+    replies: Records
+    output: Pieces
+    relay: tuple[Message, Pieces] | None
+
+
+class Shaped:
+    """With `side_by_side`, every feature has as many bags, and the output has a row for each sample."""
+
+    def __init__(self, context: StepContext, shape: BatchShape) -> None:
+        self._layouts, self._device = context.vector_layouts, context.device
+        self._total_bags = sum(shape.bags_by_key)
+        lanes = lanes_in_batch(context.routing.lanes, np.array(shape.key_of_feature), np.array(shape.bags_by_key))
+        self.side_by_side = context.pooled and len(set(lanes["bags"].tolist())) == 1
+        self.lanes = Lanes(
+            Records(lanes, context.device),
+            context.parts,
+            context.nodes,
+            context.routing.depth,
+            layers=int((lanes["layer"] + lanes["sorts"]).max()),
+            sorted_lengths=int(sorted_lengths(lanes).sum()),
+        )
+        self.requests = context.id_layouts.requests_for(lanes)
+        self._last: tuple[bytes, DeviceLayout] | None = None
+
+    def vector_layout(self, counts: Counts) -> DeviceLayout:
+        """If every reply has a vector for each bag, it is the same from step to step, and stays on the device."""
+        signature = self._layouts.signature(counts)
+        if self._last is None or self._last[0] != signature:
+            host = self._layouts.lay_out(self.lanes.lanes.host, self._total_bags, self.side_by_side, counts)
+            relay = host.relay and (host.relay.message, Pieces.of(host.relay.sums, self._device))
+            replies, output = Records(host.replies, self._device), Pieces.of(host.output, self._device)
+            self._last = signature, DeviceLayout(host, replies, output, relay)
+        return self._last[1]

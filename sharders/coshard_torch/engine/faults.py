@@ -1,0 +1,47 @@
+"""Says what is wrong with a batch, once its header has told every rank that something is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from coshard.arrays import edges_of
+from coshard.errors import CoshardError, InputError
+from coshard.schedule.records import RecordArray
+from coshard.workload.model import Table
+from coshard_torch.comm.group import Group
+from coshard_torch.primitives.data import Batch
+
+
+class IdOutOfRangeError(CoshardError, IndexError):
+    """A batch has an id that its table lacks. Every rank raises it, before any row is trained."""
+
+
+def bad_lengths(batch: Batch, group: Group) -> InputError:
+    """Every rank calls this, and gets the same error."""
+    lengths, found = batch.lengths.cpu().numpy(), None
+    if (lengths < 0).any():
+        found = f"a negative length, {lengths.min()}"
+    elif lengths.sum() != len(batch.ids):
+        found = f"{len(batch.ids):,} ids, and lengths that add up to {lengths.sum():,}"
+    rank, message = _first(found, group)
+    return InputError(f"the batch on rank {rank} has {message}; mend its lengths or offsets")
+
+
+def bad_id(batch: Batch, lanes: RecordArray, tables: Sequence[Table], group: Group) -> IdOutOfRangeError:
+    """Every rank calls this, and gets the same error."""
+    ids, offsets = batch.ids.cpu().numpy(), edges_of(batch.lengths.cpu().numpy())
+    features, found = [(table, name) for table in tables for name in table.feature_names], None
+    for lane in lanes[::-1]:
+        own = ids[offsets[lane["first_bag"]] : offsets[lane["first_bag"] + lane["bags"]]]
+        if len(bad := np.extract((own < 0) | (own >= lane["rows"]), own)):
+            table, name = features[lane["feature"]]
+            found = (
+                f"id {bad[0]} is out of range for table {table.name!r}, which has "
+                f"{table.num_embeddings:,} rows (feature {name!r}"
+            )
+    rank, message = _first(found, group)
+    return IdOutOfRangeError(f"{message}, on rank {rank}); mend the data, or pass bad_ids='ignore' to sharders()")
+
+
+def _first(found: str | None, group: Group) -> tuple[int, str]:
+    return next((rank, each) for rank, each in enumerate(group.all_gather_data(found)) if each)

@@ -1,0 +1,41 @@
+"""The one interface behind which back ends plug in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from coshard.arrays import Ints
+from coshard_torch.primitives import assembly, packing, routing, tables
+from coshard_torch.primitives.data import Bags, Batch, Lanes, Pieces, Records, Routed, Rule, Storage, Vectors
+
+
+class MovesPieces(Protocol):
+    def __call__(
+        self,
+        arena: Tensor,
+        output: Tensor,
+        pieces: Pieces,
+        routed: Routed | None = None,
+        scales: Tensor | None = None,
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A back end names the primitives that it has, and gets the references for the others."""
+
+    name: str
+    route: Callable[[Batch, Lanes, Tensor], Routed] = routing.route
+    pack: Callable[[Routed, Records, Tensor], None] = packing.pack
+    unpack: Callable[[Tensor, Records, Ints, bool], Bags] = packing.unpack
+    look_up: Callable[[Storage, Bags, Records, Vectors], None] = tables.look_up
+    assemble: MovesPieces = assembly.assemble
+    scatter: MovesPieces = assembly.scatter
+    update: Callable[[Storage, Bags, Records, Vectors, Rule], None] = tables.update
+    sum_gradients: Callable[[Storage, Bags, Records, Vectors, Tensor], None] = tables.sum_gradients
+    apply: Callable[[Storage, Tensor, Tensor, Rule], None] = tables.apply
+
+
+REFERENCE = Backend("torch")

@@ -1,0 +1,146 @@
+"""`route`: checks a batch's ids, and sorts them by the part that they fall in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coshard.schedule.header import tally_edges
+from coshard.schedule.locator import BAD_ID_LEAF, NO_PART, NO_PART_LEAF
+from coshard.schedule.records import RecordArray
+from coshard.schedule.wire import Flag
+from coshard_torch.primitives.data import Batch, Lanes, Records, Routed, upload
+from coshard_torch.primitives.indexing import changes, count_by, offsets_of, owners, running_sum, stable_order
+
+_UNCHECKED = -1
+
+
+def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
+    """Fills in `tally`, which starts as zeros. The host waits for nothing.
+
+    Take the bags [7, 2] and [8, 7], of a table whose rows 0-4 are part 0 and rows 5-9 part 1:
+
+                        part        vector         rows sent      lengths sent   vectors
+        EVERY_BAG       1 0 1 1     (not used)     2 | 2 3 2      1 0 | 1 2      2 | 2
+        FILLED_BAGS     1 0 1 1     0 0 1 -1       2 | 2 3 2      1 0 | 1 2      1 | 2
+        DISTINCT_IDS    1 0 1 1     0 0 1 0        2 | 2 3                       1 | 2
+
+    Bad ids and lengths are flagged in the tally. After bad lengths nothing else in it may be used.
+    """
+    ids, lengths, size = batch.ids, batch.lengths, len(batch.ids)
+    by_bag = lanes.lanes.derived("by bag", lambda: _ByBag.of(lanes, len(lengths)))
+    offsets = offsets_of(lengths.clamp(0, size)).clamp(0, size)
+    flags = ((lengths.sum() != size) | (lengths < 0).any()) * int(Flag.BAD_LENGTHS)
+    bag = owners(offsets, size if len(lengths) else 0)
+    limit = by_bag.rows.index_select(0, bag)
+    is_bad = ((ids[: len(bag)] < 0) | (ids[: len(bag)] >= limit)) & (limit != _UNCHECKED)
+    longest = torch.cat([lengths * by_bag.sends_length, lengths.new_zeros(1)]).max()
+
+    of_lane, lane = lanes.lanes.column, lanes.parts.column("lane")
+    lane_first = offsets.index_select(0, of_lane("first_bag"))
+    lane_ids = offsets.index_select(0, of_lane("first_bag") + of_lane("bags")) - lane_first
+    first, sent = lane_first[lane], lane_ids[lane]
+    vectors, nothing = sent, torch.empty(0, dtype=torch.int32, device=ids.device)
+    routed = Routed(batch, offsets, nothing, nothing, ids[:0], batch.weights, nothing)
+    if lanes.layers:
+        routed, counts = _sort(routed, lanes, by_bag.lane.index_select(1, bag).flatten(), bag)
+        sorts = of_lane("sorts")[lane] == 1
+        first, sent, vectors = (torch.where(sorts, *pair) for pair in zip(counts, (first, sent, vectors), strict=True))
+    bags = (of_lane("bags") * of_lane("sends_lengths"))[lane]
+    every_bag = (of_lane("sends_lengths") - of_lane("skips_empty_bags"))[lane] == 1
+    words = [
+        torch.stack([longest.long(), flags + is_bad.any() * int(Flag.BAD_ID)]),
+        torch.stack([lane_first, lane_ids], dim=1).flatten(),
+        torch.stack([first, sent, bags, torch.where(every_bag, bags, vectors)], dim=1).flatten(),
+    ]
+    tally[: tally_edges(len(lanes.lanes), len(lanes.parts))[-1]] = torch.cat(words)
+    return routed
+
+
+class _ByBag(NamedTuple):
+    """For each bag of a batch: the fewest rows of the tables that read it, whether its length is sent, and
+    in each layer the lane that sorts it, or -1.
+    """
+
+    rows: Tensor
+    sends_length: Tensor
+    lane: Tensor
+
+    @classmethod
+    def of(cls, lanes: Lanes, bags: int) -> _ByBag:
+        found: RecordArray = lanes.lanes.host
+        rows, sends_length = np.full(bags, _UNCHECKED), np.zeros(bags, dtype=bool)
+        lane = np.full((lanes.layers, bags), -1)
+        for number in np.argsort(-found["rows"]).tolist():
+            each = found[number]
+            own = slice(each["first_bag"], each["first_bag"] + each["bags"])
+            rows[own] = each["rows"]
+            sends_length[own] |= bool(each["sends_lengths"])
+            if each["sorts"]:
+                lane[each["layer"], own] = number
+        return cls(*(upload(array, lanes.lanes.device) for array in (rows, sends_length, lane)))
+
+
+def locate(nodes: Records, depth: int, node: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's part and its row there, from the roots `node`. `coshard.schedule.locator` explains the step.
+
+    Division rounds down, never toward zero: an Ascend 910B does the latter in float32, even for int64.
+    """
+    for _ in range(depth):
+        block, fanout = nodes.column("block")[node], nodes.column("fanout")[node]
+        blocks = ids.div(block, rounding_mode="floor").minimum(nodes.column("last_block")[node])
+        rounds = blocks.div(fanout, rounding_mode="floor")
+        node = nodes.column("first_child")[node] + blocks - rounds * fanout
+        ids = ids - (blocks - rounds) * block
+    return nodes.column("part")[node], ids
+
+
+def _sort(routed: Routed, lanes: Lanes, lane: Tensor, bag: Tensor) -> tuple[Routed, tuple[Tensor, Tensor, Tensor]]:
+    """Takes each entry's lane. Gives, for each part, where its run starts, and its ids and its vectors."""
+    batch, parts, in_a_lane = routed.batch, len(lanes.parts), lane >= 0
+    ids, bag, lane = batch.ids[: len(bag)].repeat(lanes.layers), bag.repeat(lanes.layers), lane.clamp(min=0)
+
+    def of_lane(field: str) -> Tensor:
+        return lanes.lanes.column(field).index_select(0, lane)
+
+    in_range = (ids >= 0) & (ids < of_lane("rows"))
+    root = torch.where(in_a_lane, torch.where(in_range, of_lane("root"), BAD_ID_LEAF), NO_PART_LEAF)
+    part_in_lane, row = locate(lanes.nodes, lanes.depth, root, ids * in_range)
+    is_sent, merges = part_in_lane > NO_PART, of_lane("merges_repeats") == 1
+    # Entries that are not sent count toward one more part and one more length, which are then dropped.
+    part = torch.where(is_sent, of_lane("first_part") + part_in_lane, parts)
+    length = of_lane("first_length") + part_in_lane * of_lane("bags") + bag - of_lane("first_bag")
+    length = torch.where(is_sent & (of_lane("sends_lengths") == 1), length, lanes.sorted_lengths)
+    lengths = count_by(length, is_sent, lanes.sorted_lengths + 1)[:-1]
+
+    past_keys = key_limit(lanes)
+    first_key = lanes.parts.column("first_key").index_select(0, part.clamp(max=parts - 1))
+    key = torch.where(is_sent, first_key + row * merges, past_keys)
+    order = stable_order(key, past_keys + 1)
+    skips = of_lane("skips_empty_bags")[order] == 1
+    key, part, row, bag, merges = (each.index_select(0, order) for each in (key, part, row, bag, merges))
+
+    starts_vector = changes(key) | (~merges & (changes(bag) | ~skips))
+    entries, vectors = count_by(part, torch.ones_like(part), parts + 1), count_by(part, starts_vector, parts + 1)
+    first = offsets_of(entries)[:-1]
+    number = running_sum(starts_vector) - 1 - offsets_of(vectors).index_select(0, part)
+    vector = torch.where((starts_vector | merges) & (part < parts), number, -1)
+    position = torch.where(merges & (part < parts), first[part] + number, torch.arange(len(order), device=ids.device))
+    routed = routed._replace(
+        part=part_in_lane.int(),
+        vector=torch.empty_like(vector).index_copy_(0, order, vector).int(),
+        rows=torch.empty_like(row).index_copy_(0, position, row),
+        weights=None if batch.weights is None else batch.weights.repeat(lanes.layers).index_select(0, order),
+        lengths=lengths.int(),
+    )
+    part_merges = lanes.lanes.column("merges_repeats")[lanes.parts.column("lane")] == 1
+    return routed, (first[:-1], torch.where(part_merges, vectors[:-1], entries[:-1]), vectors[:-1])
+
+
+def key_limit(lanes: Lanes) -> int:
+    """Every entry that is sent has a sort key below this."""
+    last = lanes.parts.host[-1]
+    return int(last["first_key"] + (last["rows"] if lanes.lanes.host[-1]["merges_repeats"] else 1))

@@ -1,0 +1,119 @@
+"""A store inside fbgemm's fused modules, one for each stack."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    ComputeDevice,
+    EmbeddingLocation,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+    WeightDecayMode,
+)
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+
+from coshard.schedule.stores import Stack, StoreShape
+from coshard_torch.primitives.backend import Backend
+from coshard_torch.primitives.data import Bags, Records, Vectors
+from coshard_torch.primitives.staging import Staging
+from coshard_torch.stores.store import Store
+
+_OPTIMIZER_TYPES = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": EmbOptimType.ADAM,
+}
+# fbgemm's own, which it wants even for a table that has no cache.
+_DEFAULT_CACHE_FRACTION = 0.2
+
+
+class FbgemmStore(Store):
+    """fbgemm returns a matrix of its own, so `backend` moves the vectors to their places, and back."""
+
+    def __init__(self, shape: StoreShape, backend: Backend, device: torch.device) -> None:
+        super().__init__(shape)
+        self._backend = backend
+        self._modules = {stack: self._module(stack, device) for stack in shape.stacks}
+        for stack in shape.stacks if self.optimizer.initial_accumulator else ():
+            self.matrices(stack)[1].fill_(self.optimizer.initial_accumulator)
+
+    def matrices(self, stack: Stack) -> list[Tensor]:
+        module = self._modules[stack]
+        return [*module.split_embedding_weights(), *(s for table in module.split_optimizer_states() for s in table)]
+
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> dict[Stack, GradientEdge]:
+        edges = {}
+        for stack in self.shape.stacks:
+            staging = Staging.of(replies, stack)
+            sums = self._forward(staging, bags, learns)
+            if sums.requires_grad:
+                # Holding the graph's edge and not the sums lets them be freed once they are in place.
+                edges[stack] = get_gradient_edge(sums)
+            staging.place(sums.detach(), vectors, self._backend.assemble)
+        return edges
+
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
+        self.step += 1
+        for stack, edge in cast(dict[Stack, GradientEdge], memo).items():
+            gradient = Staging.of(replies, stack).collect(gradients, self._backend.scatter)
+            torch.autograd.backward([edge], [gradient if scale == 1 else gradient.mul_(scale)])
+
+    def flush(self) -> None:
+        for module in self._modules.values():
+            module.flush()
+            module.reset_cache_states()
+
+    def _forward(self, staging: Staging, bags: Bags, learns: bool) -> Tensor:
+        module, (rows, offsets, weights) = self._modules[staging.stack], staging.bags(bags)
+        if not len(rows):
+            return torch.zeros(len(staging.vectors), staging.stack.width, device=rows.device)
+        module.set_learning_rate(self.lr)
+        if learns and self.optimizer.has_momenta:
+            # fbgemm counts forward calls, evaluation included, and skips steps in which nothing is read.
+            module.iter_cpu.fill_(self.step)
+            module.iter.fill_(self.step)
+        # Activation checkpointing must not see what fbgemm saves, since that differs from rank to rank.
+        with torch.set_grad_enabled(learns), saved_tensors_hooks(_unchanged, _unchanged):
+            sums: Tensor = module(rows, offsets, weights)
+        return sums
+
+    def _module(self, stack: Stack, device: torch.device) -> Any:
+        spec, key = self.optimizer, self.shape.key
+        decay_mode = WeightDecayMode.DECOUPLE if spec.decoupled_decay else WeightDecayMode.L2
+        runs_on = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
+        return SplitTableBatchedEmbeddingBagsCodegen(
+            [(len(stack.rows), stack.width, _location(key.host_cache, device), runs_on)],
+            device=device,
+            weights_precision=SparseType(key.data_type),
+            optimizer=_OPTIMIZER_TYPES[spec.name],
+            learning_rate=spec.lr,
+            eps=spec.eps,
+            beta1=spec.betas[0],
+            beta2=spec.betas[1],
+            weight_decay=spec.weight_decay,
+            weight_decay_mode=decay_mode if spec.weight_decay else WeightDecayMode.NONE,
+            stochastic_rounding=spec.stochastic_rounding,
+            cache_load_factor=key.host_cache or _DEFAULT_CACHE_FRACTION,
+            # Ids were checked by the rank that sent them.
+            bounds_check_mode=BoundsCheckMode.NONE,
+            **dict(spec.fbgemm_options),
+        )
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _location(host_cache: float | None, device: torch.device) -> EmbeddingLocation:
+    if device.type == "cpu":
+        return EmbeddingLocation.HOST
+    if host_cache is None:
+        return EmbeddingLocation.DEVICE
+    return EmbeddingLocation.MANAGED_CACHING if host_cache else EmbeddingLocation.MANAGED

@@ -1,0 +1,68 @@
+"""A store in flat buffers, which the primitives of a back end read and train."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coshard.schedule.stores import Stack, StoreShape
+from coshard_torch.primitives.backend import Backend
+from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
+from coshard_torch.primitives.tables import matrix_of
+from coshard_torch.stores.store import DTYPES, Store
+
+_LINE_BYTES = 64
+
+
+class FlatStore(Store):
+    """It is the only kind that can hold replicas, since it can hand out a gradient before applying it."""
+
+    def __init__(self, shape: StoreShape, backend: Backend, device: torch.device) -> None:
+        super().__init__(shape)
+        self._backend = backend
+        buffers = dict.fromkeys(("momenta", "squares"), torch.empty(0, device=device))
+        for state in self.optimizer.states:
+            made = _allocate(shape.rows if state.per_row else shape.values, torch.float32, device)
+            buffers[state.buffer] = made.fill_(self.optimizer.initial_accumulator)
+        weights = _allocate(shape.values, DTYPES[shape.key.data_type], device)
+        self.storage = Storage(shape, Records(shape.tiles, device), weights, **buffers)
+
+    def matrices(self, stack: Stack) -> list[Tensor]:
+        found = [matrix_of(self.storage.weights, stack)]
+        for state in self.optimizer.states:
+            matrix = matrix_of(getattr(self.storage, state.buffer), stack, state.per_row)
+            found.append(matrix.squeeze(1) if state.per_row else matrix)
+        return found
+
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> None:
+        if self.shape.stacks:
+            self._backend.look_up(self.storage, bags, replies, vectors)
+
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
+        rule = self._next_rule(scale)
+        if self.shape.stacks:
+            self._backend.update(self.storage, bags, replies, gradients, rule)
+
+    def sum_gradients(self, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
+        if self.shape.stacks:
+            self._backend.sum_gradients(self.storage, bags, replies, gradients, sums)
+
+    def apply(self, sums: Tensor, reads: Tensor, scale: float) -> None:
+        rule = self._next_rule(scale)
+        if self.shape.stacks:
+            self._backend.apply(self.storage, sums, reads, rule)
+
+    def _next_rule(self, scale: float) -> Rule:
+        self.step += 1
+        return self.optimizer.rule(self.lr, self.step, scale)
+
+
+def _allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU it comes from NumPy, which asks Linux for huge pages: rows are read at random."""
+    if device.type != "cpu" or not count:
+        return torch.empty(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    first = -memory.ctypes.data % _LINE_BYTES
+    return torch.from_numpy(memory[first : first + size]).view(dtype)

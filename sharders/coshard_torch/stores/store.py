@@ -1,0 +1,38 @@
+"""What the engine asks of a store."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from coshard.schedule.stores import Stack, StoreShape
+from coshard_torch.primitives.data import Bags, Records, Vectors
+from coshard_torch.stores.optimizer import OptimizerSpec
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Store(ABC):
+    """`step` counts the updates. It is the same on every rank, whether or not the rank holds a tile."""
+
+    def __init__(self, shape: StoreShape) -> None:
+        self.shape, self.optimizer = shape, cast(OptimizerSpec, shape.key.optimizer)
+        self.lr, self.step = self.optimizer.lr, 0
+
+    @abstractmethod
+    def matrices(self, stack: Stack) -> list[Tensor]:
+        """Views of a stack's weights, and then of each kind of its optimizer's state."""
+
+    @abstractmethod
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> object:
+        """Writes the replies. If it `learns`, the result is whatever `update` needs of this call."""
+
+    @abstractmethod
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
+        """Trains the rows that were read, with their gradients times `scale`."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Writes back and empties any cache, so that the matrices may be read and written."""

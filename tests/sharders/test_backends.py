@@ -1,0 +1,76 @@
+"""Every back end against the reference, primitive by primitive. They need no TorchRec."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from coshard_torch.backends.numba import NUMBA, kernels
+from coshard_torch.engine.trial import PRIMITIVES, first_difference, run_trial
+from coshard_torch.primitives.backend import REFERENCE
+from tests.support.cases import random_case
+from tests.support.commands import run
+from tests.support.devices import ACCELERATOR, needs_accelerator
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in range(0, 150, 25)], ids=str)
+def test_numba_equals_the_reference(seeds):
+    assert {seed: fault for seed in seeds if (fault := first_difference(random_case(seed), NUMBA, CPU))} == {}
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_back_end_may_supply_any_one_primitive(name):
+    mixed = replace(REFERENCE, **{name: getattr(NUMBA, name)})
+    assert [first_difference(random_case(seed), mixed, CPU) for seed in range(8)] == [None] * 8
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_the_comparison_notices_a_primitive_that_is_wrong(name):
+    def wrong(*arguments):
+        returned = getattr(REFERENCE, name)(*arguments)
+        spoilt = {
+            "route": lambda: arguments[2][:1],
+            "unpack": lambda: returned.rows[:1].copy_(returned.rows[:1] ^ 1).sub_(1),
+            "look_up": lambda: arguments[3].arena,
+            "assemble": lambda: arguments[1],
+            "scatter": lambda: arguments[0],
+            "update": lambda: arguments[0].weights,
+            "apply": lambda: arguments[0].weights,
+        }.get(name, lambda: arguments[-1][:1])()
+        spoilt += 1
+        return returned
+
+    assert first_difference(random_case(2), replace(REFERENCE, **{name: wrong}), CPU).startswith(name)
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_any_number_of_threads_gives_the_same_bits(threads, monkeypatch):
+    def results(seed):
+        return [each for call in run_trial(random_case(seed, 150, 12), NUMBA, CPU) for each in call.results]
+
+    alone = [results(seed) for seed in range(10)]
+    monkeypatch.setattr(kernels, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.testing.assert_close([results(seed) for seed in range(10)], alone, atol=0, rtol=0)
+
+
+def test_a_later_start_compiles_nothing():
+    script = (
+        "import torch; from numba.core import event; from coshard_torch.backends.numba import NUMBA;"
+        "from coshard_torch.engine.trial import run_trial; from tests.support.cases import random_case\n"
+        "with event.install_recorder('numba:compile') as compiled:\n"
+        "    run_trial(random_case(2), NUMBA, torch.device('cpu'))\n"
+        "print(len(compiled.buffer))"
+    )
+    run_trial(random_case(2), NUMBA, CPU)
+    done = run([sys.executable, "-c", script], env=os.environ)
+    assert done.stdout.split() == ["0"], done.stderr
+
+
+@pytest.mark.parametrize("device", [pytest.param(ACCELERATOR, marks=needs_accelerator, id="accelerator")])
+def test_the_reference_gives_the_same_on_an_accelerator(device):
+    assert [first_difference(random_case(seed), REFERENCE, torch.device(device)) for seed in range(40)] == [None] * 40

@@ -13,7 +13,7 @@ from coshard_torch.engine.context import StepContext
 from coshard_torch.engine.ids import ReceivedIds
 from coshard_torch.engine.replicas import Replicas
 from coshard_torch.engine.transport import InFlight
-from coshard_torch.primitives.data import Vectors
+from coshard_torch.primitives.data import Vectors, allocate
 from coshard_torch.primitives.indexing import offsets_of
 from coshard_torch.stores.store import DTYPES, Store
 
@@ -34,8 +34,8 @@ class OutputExchange:
     ) -> None:
         self._context, self._replicas, self._received, self._scale = context, replicas, received, gradient_scale
         self.layout = layout = received.shaped.vector_layout(received.counts)
-        make_output = torch.zeros if layout.host.starts_at_zero else torch.empty
-        vectors = self._new_vectors(make_output(layout.host.output_size, dtype=torch.float32, device=context.device))
+        output = allocate(layout.host.output_size, torch.float32, context.device)
+        vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
         self._memos: dict[Store, object] = {}
         for store in stores:
             learns = torch.is_grad_enabled() and not store.optimizer.frozen
@@ -76,7 +76,7 @@ class OutputExchange:
         sums.apply(self._scale)
 
     def _new_vectors(self, output: Tensor) -> Vectors:
-        return Vectors(output.new_empty(self.layout.host.arena_size), output)
+        return Vectors(allocate(self.layout.host.arena_size, output.dtype, output.device), output)
 
     def _start(self, vectors: Vectors, message: Message) -> InFlight | None:
         context = self._context

@@ -17,12 +17,24 @@ from coshard.schedule.stores import StoreShape
 from coshard.schedule.vector_layout import Assembly
 
 T = TypeVar("T")
+_LEAST_FOR_HUGE_PAGES = 4 * 2**20
+_LINE_BYTES = 64
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """From pinned memory, because a copy from any other makes the host wait for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A large CPU buffer comes from NumPy, which asks Linux for huge pages. They make scattered rows cheaper."""
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _LEAST_FOR_HUGE_PAGES:
+        return torch.empty(count, dtype=dtype, device=device)
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    first = -memory.ctypes.data % _LINE_BYTES
+    return torch.from_numpy(memory[first : first + size].view(str(dtype).removeprefix("torch.")))
 
 
 class Records:

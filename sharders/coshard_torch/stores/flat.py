@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
+from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors, allocate
 from coshard_torch.primitives.tables import matrix_of
 from coshard_torch.stores.store import DTYPES, Store
-
-_LINE_BYTES = 64
 
 
 class FlatStore(Store):
@@ -23,9 +20,9 @@ class FlatStore(Store):
         self._backend = backend
         buffers = dict.fromkeys(("momenta", "squares"), torch.empty(0, device=device))
         for state in self.optimizer.states:
-            made = _allocate(shape.rows if state.per_row else shape.values, torch.float32, device)
+            made = allocate(shape.rows if state.per_row else shape.values, torch.float32, device)
             buffers[state.buffer] = made.fill_(self.optimizer.initial_accumulator)
-        weights = _allocate(shape.values, DTYPES[shape.key.data_type], device)
+        weights = allocate(shape.values, DTYPES[shape.key.data_type], device)
         self.storage = Storage(shape, Records(shape.tiles, device), weights, **buffers)
 
     def matrices(self, stack: Stack) -> list[Tensor]:
@@ -56,13 +53,3 @@ class FlatStore(Store):
     def _next_rule(self, scale: float) -> Rule:
         self.step += 1
         return self.optimizer.rule(self.lr, self.step, scale)
-
-
-def _allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU it comes from NumPy, which asks Linux for huge pages: rows are read at random."""
-    if device.type != "cpu" or not count:
-        return torch.empty(count, dtype=dtype, device=device)
-    size = count * dtype.itemsize
-    memory = np.empty(size + _LINE_BYTES, np.uint8)
-    first = -memory.ctypes.data % _LINE_BYTES
-    return torch.from_numpy(memory[first : first + size]).view(dtype)

@@ -135,8 +135,8 @@ def round_at_random(builder: Any, values: Any, position: Any, salt: Any) -> Any:
 def prefetch(builder: Any, data: Any, at: Any) -> None:
     """`prefetch(array, at)` starts loading a cache line. It never faults, wherever it points."""
     pointer = builder.bitcast(builder.gep(data, [at]), ir.IntType(8).as_pointer())
-    for_reading, keep_in_all_caches, is_data = _INT(0), _INT(3), _INT(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, keep_in_all_caches, is_data)
+    for_reading, into_level_2, is_data = _INT(0), _INT(2), _INT(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_level_2, is_data)
 
 
 @_operation(types.void)

@@ -17,8 +17,8 @@ from importlib import metadata
 MATCHING = {"2.13": "1.8", "2.14": "1.9"}
 _CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _PACKAGES = ("torch", "torchrec", _CUDA_FBGEMM, _CPU_FBGEMM)
-# torchrec's other requirements, which installing it with --no-deps leaves out.
-_SUPPORT = ("pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
+# torchrec's other requirements, which installing it with --no-deps leaves out, and the CPU back end's.
+_SUPPORT = ("numba", "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
 _IMPORT_SECONDS = 180
 
 

@@ -85,7 +85,9 @@ def report_host_times(args, group, say):
         workload = shrunken(name, "uniform")
         workload = workload.replace(tables=workload.tables[:count], batch_size=4)
         plans = plans_of(workload, args.topology, group, args.cache)
-        ratios, stock_ms = race(plans, group, args.rounds, lambda step: step.timed(20, clock=time.thread_time))
+        ratios, stock_ms = race(
+            plans, group, args.rounds, lambda step: step.timed(20, clock=time.thread_time)
+        )
         shares = {arm: [1 / ratio for ratio in each] for arm, each in ratios.items()}
         say(f"{count:6} {stock_ms:9.2f}", *(spread(shares[arm]) for arm in ("control", "same", "ours")))
     say("The main thread's CPU time for a step of 4 samples, as a share of stock's, with quartiles")

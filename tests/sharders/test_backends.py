@@ -73,4 +73,6 @@ def test_a_later_start_compiles_nothing():
 
 @pytest.mark.parametrize("device", [pytest.param(ACCELERATOR, marks=needs_accelerator, id="accelerator")])
 def test_the_reference_gives_the_same_on_an_accelerator(device):
-    assert [first_difference(random_case(seed), REFERENCE, torch.device(device)) for seed in range(40)] == [None] * 40
+    assert [first_difference(random_case(seed), REFERENCE, torch.device(device)) for seed in range(40)] == [
+        None
+    ] * 40

@@ -37,7 +37,9 @@ class OneTable:
         tables = Workload(batch_size=1, tables=[table | {"weighted": True, "data_type": data_type}]).tables
         layout, self._device = Layout((Region(Mesh([0]), host_cache=host_cache),)), torch.device(device)
         backend = backend_for(self._device, kernel)
-        self._engine = Engine(tables, [layout], [spec], Alone(self._device), 1, self._device, Settings(kernel), backend)
+        self._engine = Engine(
+            tables, [layout], [spec], Alone(self._device), 1, self._device, Settings(kernel), backend
+        )
         self.weights().copy_(weights)
 
     def weights(self):
@@ -46,7 +48,10 @@ class OneTable:
         return store.matrices(store.shape.stacks[0])[0]
 
     def __call__(self, ids, lengths, scales=None):
-        given = (each.to(self._device) for each in (ids, lengths, torch.ones(len(ids)) if scales is None else scales))
+        given = (
+            each.to(self._device)
+            for each in (ids, lengths, torch.ones(len(ids)) if scales is None else scales)
+        )
         received = self._engine.send_counts(Batch(*given), BatchShape((0,), (len(lengths),))).wait().wait()
         return self._engine.look_up(received).wait().cpu()
 
@@ -103,7 +108,9 @@ def test_fp16_updates_far_below_its_precision_add_up(first, change, kernel):
         OneTable(start, OptimizerSpec("sgd", 1.0, stochastic_rounding=each), kernel) for each in (True, False)
     )
     for table in (at_random, nearest) * 200:
-        table(torch.tensor([0, 1]), torch.tensor([1, 1])).backward(torch.tensor([[change], [0]]).expand(2, 203))
+        table(torch.tensor([0, 1]), torch.tensor([1, 1])).backward(
+            torch.tensor([[change], [0]]).expand(2, 203)
+        )
     assert (start[0] - at_random.weights()[0]).double().mean() == pytest.approx(200 * change, rel=0.03)
     assert torch.equal(at_random.weights()[1:], start[1:])
     assert torch.equal(nearest.weights(), start)

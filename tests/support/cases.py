@@ -33,7 +33,10 @@ def random_case(seed, most_bags=12, tables=4):
     }[kind]
 
     def table(number):
-        common = {"embedding_dim": rng.choice([1, 4, 7, 8, 16, 44]), "data_type": rng.choice(["fp32", "fp16"])}
+        common = {
+            "embedding_dim": rng.choice([1, 4, 7, 8, 16, 44]),
+            "data_type": rng.choice(["fp32", "fp16"]),
+        }
         described = random_table(rng, f"t{number}", **common | fixed())
         return described | {"num_embeddings": min(described["num_embeddings"], rng.choice([300, 40_000]))}
 
@@ -46,7 +49,9 @@ def random_case(seed, most_bags=12, tables=4):
     bags = bags if rng.random() < 0.3 else [bags[0] + 1] * len(bags)
     drops_bad_ids, ids, lengths = rng.random() < 0.25, [], []
     for key, count in enumerate(bags):
-        limit = min((each for each, read in zip(rows, key_of_feature, strict=True) if read == key), default=2**40)
+        limit = min(
+            (each for each, read in zip(rows, key_of_feature, strict=True) if read == key), default=2**40
+        )
         lengths.append(torch.randint(rng.choice([1, 2, 4, 9]), (count,), generator=generator))
         if count and rng.random() < 0.04:
             lengths[-1][0] = 300

@@ -55,7 +55,9 @@ class CostModel(Protocol):
     @property
     def machine(self) -> Machine: ...
 
-    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost: ...
+    def price(
+        self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction
+    ) -> StripCost: ...
 
     def fixed_ms(self, collectives: int, stacks: int) -> float:
         """What a step costs however small its tables are."""

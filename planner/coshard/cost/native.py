@@ -119,7 +119,13 @@ class NativeModel:
         )
 
     def _add_asking(
-        self, cost: StripCost, table: Table, strip: Strip, asked: Demand, exchange: Exchange, reduction: Reduction
+        self,
+        cost: StripCost,
+        table: Table,
+        strip: Strip,
+        asked: Demand,
+        exchange: Exchange,
+        reduction: Reduction,
     ) -> None:
         """The work of the rank that asks. It adds up over row bands, however they are grouped in regions."""
         rates, vector_bytes, everywhere = self.machine.work_rates, 4 * len(strip.columns), cost.everywhere
@@ -134,7 +140,9 @@ class NativeModel:
             rates.route_id + sorts * rates.split_id + exchange.merges_repeats * rates.unique_id
         )
         everywhere[Part.BUFFERS] = (
-            ids * (_HELD_BYTES_PER_ID + sorts * _ENTRY_BYTES) + lengths * _BYTES_PER_BAG + outputs * vector_bytes
+            ids * (_HELD_BYTES_PER_ID + sorts * _ENTRY_BYTES)
+            + lengths * _BYTES_PER_BAG
+            + outputs * vector_bytes
         )
         # Each count is doubled: once for the output, and once for its gradient.
         if not exchange.returns_in_order(sorts):

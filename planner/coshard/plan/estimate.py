@@ -90,7 +90,7 @@ def _overhead(collection: list[tuple[Table, Layout]], world_size: int) -> tuple[
         for strip in layout.strips(table.shape)
     }
     relayed = any(layout.reduction == "host" for _, layout in collection)
-    return Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).count, len(stacks)
+    return Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).total, len(stacks)
 
 
 def significant(value: float) -> float:

@@ -39,7 +39,9 @@ class Exchange:
         """Whether vector `i` of a reply belongs to row `i` of the output. If not, the reader gathers."""
         return not self.skips_empty_bags if self.sends_lengths else not sorts_ids
 
-    def expected_counts(self, where: Spread, features: Sequence[tuple[float, float]]) -> tuple[Floats, Floats]:
+    def expected_counts(
+        self, where: Spread, features: Sequence[tuple[float, float]]
+    ) -> tuple[Floats, Floats]:
         """The ids that a batch sends to each part of a strip, and the vectors that it gets back.
 
         `features` has each feature's number of bags, and its mean ids a bag.
@@ -52,7 +54,7 @@ class Exchange:
             return ids, ids
         if self.skips_empty_bags:
             return ids, np.sum([bags * _chance_of_any(where.share, each) for bags, each in features], axis=0)
-        return ids, sum(bags for bags, _ in features) * (where.rows > 0)
+        return ids, np.where(where.rows > 0, float(sum(bags for bags, _ in features)), 0.0)
 
 
 EVERY_BAG = Exchange(sends_lengths=True)

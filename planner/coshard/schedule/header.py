@@ -14,7 +14,7 @@ import numpy as np
 
 from coshard.arrays import Ints
 from coshard.schedule.channel import Channel, Items
-from coshard.schedule.records import RecordArray
+from coshard.schedule.records import RecordArray, words_of
 from coshard.schedule.relays import arrivals_of, sums_of
 from coshard.schedule.routing import Routing
 from coshard.schedule.wire import COUNTS, SUMMARY
@@ -43,8 +43,8 @@ class Tally(NamedTuple):
 
 def tally_edges(lanes: int, parts: int) -> tuple[int, int, int]:
     """The words at which a tally's summary, its lanes and its parts end."""
-    first_part = len(SUMMARY) + lanes * len(LANE_TALLY)
-    return len(SUMMARY), first_part, first_part + parts * len(PART_TALLY)
+    first_part = words_of(SUMMARY) + lanes * words_of(LANE_TALLY)
+    return words_of(SUMMARY), first_part, first_part + parts * words_of(PART_TALLY)
 
 
 class Counts(NamedTuple):
@@ -75,15 +75,15 @@ class Header:
             np.concatenate([everyone, served.reader, sums.reader]),
             np.concatenate([summary_keys, served.slot, total + sums.lead]),
         )
-        sizes = (np.where(items.key < 0, len(SUMMARY), len(COUNTS)) for items in (sent, received))
+        sizes = (np.where(items.key < 0, words_of(SUMMARY), words_of(COUNTS)) for items in (sent, received))
         channel = Channel(sent, received, routing.rank, routing.world_size)
         self.message = message = channel.lay_out(next(sizes), next(sizes), start=self.tally_words)
 
         parts = np.concatenate([slots.part, slots.part[leads]])
-        counts = first_part + (parts + 1) * len(PART_TALLY) - len(COUNTS)
+        counts = first_part + (parts + 1) * words_of(PART_TALLY) - words_of(COUNTS)
         summary_at, counts_at = np.split(message.sent_at - self.tally_words, [len(everyone)])
         self.gather = np.empty(message.incoming.start - self.tally_words, dtype=np.int64)
-        self.gather[_words(summary_at, SUMMARY)] = np.arange(len(SUMMARY))
+        self.gather[_words(summary_at, SUMMARY)] = np.arange(words_of(SUMMARY))
         self.gather[_words(counts_at, COUNTS)] = _words(counts, COUNTS)
 
         summary_at, counts_at = np.split(message.received_at, [len(everyone)])
@@ -94,9 +94,11 @@ class Header:
         """Reads the whole buffer, once the headers have arrived."""
         counts = words[self._counts].view(COUNTS)
         tally = Tally.of(words, self._lanes, self._parts)
-        return Counts(tally, words[self._summaries].view(SUMMARY), counts[: self._served], counts[self._served :])
+        return Counts(
+            tally, words[self._summaries].view(SUMMARY), counts[: self._served], counts[self._served :]
+        )
 
 
 def _words(starts: Ints, kind: np.dtype[np.void]) -> Ints:
     """`[record, field]`: the position of each word of records that begin at `starts`."""
-    return starts[:, None] + np.arange(len(kind))
+    return starts[:, None] + np.arange(words_of(kind))

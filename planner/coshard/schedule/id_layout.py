@@ -37,7 +37,9 @@ def lanes_in_batch(lanes: RecordArray, key_of_feature: Ints, bags_by_key: Ints) 
 
 
 def sorted_lengths(lanes: RecordArray) -> Ints:
-    """For each lane, how many lengths routing counts: one for each part and bag, if it sorts and sends them."""
+    """For each lane, how many lengths routing counts: one for each part and bag, if it sorts and sends
+    them.
+    """
     return lanes["sorts"] * lanes["sends_lengths"] * lanes["parts"] * lanes["bags"]
 
 

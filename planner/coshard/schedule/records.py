@@ -14,6 +14,10 @@ def _record(*fields: str) -> np.dtype[np.void]:
     return np.dtype([(field, np.int64) for field in fields])
 
 
+def words_of(kind: np.dtype[np.void]) -> int:
+    return len(kind.names or ())
+
+
 def records(kind: np.dtype[np.void], count: int, /, **fields: object) -> RecordArray:
     """`count` records, in which the fields that are not given are 0."""
     made = np.zeros(count, kind)

@@ -1,8 +1,8 @@
 """Where the gradients of replicated tiles lie, and how groups of ranks add them up.
 
-A store's *dense gradient* has a value for each of its weights, and then, if its optimizer must know which rows
-were read, a count for each row. Tiles that every rank holds are summed by one all-reduce. For the others,
-each holder sums one run of a tile's rows, and sends the result back:
+A store's *dense gradient* has a value for each of its weights, and then, if its optimizer must know which
+rows were read, a count for each row. Tiles that every rank holds are summed by one all-reduce. For the
+others, each holder sums one run of a tile's rows, and sends the result back:
 
     holder 0   │ a0 │ b0 │        │ a0 + a1 │              │ a0 + a1 │ b0 + b1 │
                             ─▶                     ─▶
@@ -52,17 +52,19 @@ def group_sums(
     matrices = []
     for store, gradient in zip(stores, gradients, strict=True):
         for (table, tile), record in zip(store.held, store.tiles, strict=True):
-            name, width, first_row = (table, tile.rows[0].start, tile.columns.start), *record[["width", "first_row"]]
-            matrices.append(((*name, 0), tile, gradient.values.start + record["origin"] + first_row * width, width))
+            name, first_row = (table, tile.rows[0].start, tile.columns.start), int(record["first_row"])
+            first_value = gradient.values.start + int(record["origin"]) + first_row * len(tile.columns)
+            matrices.append(((*name, "values"), tile, first_value, len(tile.columns)))
             if gradient.reads.stop > gradient.reads.start:
-                matrices.append(((*name, 1), tile, gradient.reads.start + first_row, 1))
+                matrices.append(((*name, "reads"), tile, gradient.reads.start + first_row, 1))
     runs, sums = [], []
     # Ranks hold different tiles, but any two put those that they share in the same order.
-    for key, (_, tile, at, width) in enumerate(sorted(matrices, key=lambda matrix: matrix[0])):
+    for number, (_, tile, start, columns) in enumerate(sorted(matrices, key=lambda matrix: matrix[0])):
         holders = sorted(tile.holders)
         for holder, rows in zip(holders, even_runs(tile.height, len(holders)), strict=True):
-            runs.append((holder, key, at + rows.start * width, width, len(rows)))
-            sums += [(*runs[-1][2:], len(holders))] * (holder == rank)
+            run = start + rows.start * columns, columns, len(rows)
+            runs.append((holder, number, *run))
+            sums += [(*run, len(holders))] * (holder == rank)
     peer, key, at, width, height = np.array(runs, dtype=np.int64).reshape(-1, 5).T
     sum_at, sum_width, sum_height, terms = np.array(sums, dtype=np.int64).reshape(-1, 4).T
     # A rank gets one term from each holder of a tile, just as it sends each of them one run.

@@ -199,7 +199,9 @@ class _SlotTable:
     def asked(self) -> Slots:
         return Slots(self._piece, self._part, self._holder_by_reader[self._group, self._rank])
 
-    def stores_and_served(self, pieces: list[_Piece], keys: dict[Strip, StoreKey]) -> tuple[tuple[StoreShape, ...], Served]:
+    def stores_and_served(
+        self, pieces: list[_Piece], keys: dict[Strip, StoreKey]
+    ) -> tuple[tuple[StoreShape, ...], Served]:
         held: dict[StoreKey, list[tuple[HeldTile, list[int]]]] = {key: [] for key in keys.values()}
         for (table, strip, tile), slots in self._slots_of_held.items():
             held[keys[strip]].append((HeldTile(table, strip.tile(tile)), slots))

@@ -59,13 +59,16 @@ class Collectives(NamedTuple):
         return cls(shared, travels, travels and relayed, "all" in copies, "some" in copies)
 
     @property
-    def count(self) -> int:
-        """Lookups take three, for the ids, the vectors and the gradients. Most plans make 4, and none over 9."""
+    def total(self) -> int:
+        """Lookups take three, for the ids, the vectors and the gradients.
+
+        Most plans make 4, and none over 9.
+        """
         return self.header + 3 * self.lookups + 2 * self.relay + self.sum_over_all + 2 * self.sum_over_groups
 
 
 def fewest_collectives(world_size: int) -> int:
-    return Collectives.of(["all"], False, world_size).count if world_size > 1 else 0
+    return Collectives.of(["all"], False, world_size).total if world_size > 1 else 0
 
 
 class HeldTile(NamedTuple):
@@ -99,7 +102,9 @@ class StoreShape:
     stacks: tuple[Stack, ...]
 
     @classmethod
-    def of(cls, key: StoreKey, tables: Collection[int], held: Sequence[HeldTile], reply_edges: Ints) -> StoreShape:
+    def of(
+        cls, key: StoreKey, tables: Collection[int], held: Sequence[HeldTile], reply_edges: Ints
+    ) -> StoreShape:
         """`held` is widest first, and tile `i` answers the replies from `reply_edges[i]` to the next edge."""
         tiles, stacks = np.zeros(len(held), TILE), []
         row = value = 0

@@ -90,7 +90,9 @@ class VectorLayouts:
         self._to_relay = to_relay = pieces.relayed[slots.piece[served.slot]]
         self._to_reader = to_reader = ~(to_relay | self._is_direct)
         self._main = self._channel(
-            Items(np.append(served.reader[to_reader], sums.reader), np.append(served.slot[to_reader], sums.lead)),
+            Items(
+                np.append(served.reader[to_reader], sums.reader), np.append(served.slot[to_reader], sums.lead)
+            ),
             Items(arrivals.sender[self._in_arena], arrivals.slot[self._in_arena]),
         )
         terms, count = routing.relayed, len(slots.part)
@@ -107,7 +109,9 @@ class VectorLayouts:
         found = counts.own.parts["vectors"], counts.served["vectors"], counts.sums["vectors"]
         return b"".join(each.tobytes() for each in (*found, counts.own.lanes[self._gathers]))
 
-    def lay_out(self, lanes: RecordArray, total_bags: int, side_by_side: bool, counts: Counts) -> VectorLayout:
+    def lay_out(
+        self, lanes: RecordArray, total_bags: int, side_by_side: bool, counts: Counts
+    ) -> VectorLayout:
         """`lanes` come from `lanes_in_batch`."""
         pieces, slots, served = self._routing.pieces, self._routing.slots, self._routing.served
         heights = (lanes["bags"] if self._pooled else counts.own.lanes["ids"])[self.lane_of_feature]
@@ -122,7 +126,8 @@ class VectorLayouts:
         arriving = self._arrivals.slot[self._in_arena]
         block_vectors = counts.own.parts["vectors"][slots.part[arriving]]
         message = self._main.lay_out(
-            np.append((vectors * width)[self._to_reader], sum_sizes), block_vectors * self._slot_width[arriving]
+            np.append((vectors * width)[self._to_reader], sum_sizes),
+            block_vectors * self._slot_width[arriving],
         )
         replies_at, sums_at = np.split(message.sent_at, [len(message.sent_at) - len(sum_sizes)])
         relay = self._relay(counts, message.stop, sums_at) if pieces.relayed.any() else None
@@ -170,7 +175,9 @@ class VectorLayouts:
         height, width = counts.sums["vectors"], self._slot_width[sums.lead]
         sent = (counts.served["vectors"] * self._slot_width[served.slot])[self._to_relay]
         message = self._hop.lay_out(sent, np.repeat(height * width, sums.terms), start)
-        return RelayHop(message, Assembly.of_sums(sums_at, width, width, height, sums.terms, message.received_at))
+        return RelayHop(
+            message, Assembly.of_sums(sums_at, width, width, height, sums.terms, message.received_at)
+        )
 
     def _channel(self, sent: Items, received: Items) -> Channel:
         return Channel(sent, received, self._routing.rank, self._routing.world_size)

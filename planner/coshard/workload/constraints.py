@@ -37,7 +37,9 @@ class Constraints(Model):
         default=None, description="true allows them under row-wise Adagrad, whose arithmetic they change"
     )
     exchanges: (
-        Annotated[tuple[Annotated[ExchangeName, choice(get_args(ExchangeName))], ...], Field(min_length=1), Listed]
+        Annotated[
+            tuple[Annotated[ExchangeName, choice(get_args(ExchangeName))], ...], Field(min_length=1), Listed
+        ]
         | None
     ) = None
 

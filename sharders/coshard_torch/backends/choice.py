@@ -14,7 +14,9 @@ KernelName = Literal["auto", "numba", "fbgemm", "torch"]
 
 
 def backend_for(device: torch.device, kernel: KernelName) -> Backend:
-    """fbgemm is a kind of store and not a back end, so beside it the other primitives are chosen as for auto."""
+    """fbgemm is a kind of store and not a back end, so beside it the other primitives are chosen as for
+    auto.
+    """
     if kernel == "numba" and (obstacle := _numba_obstacle(device)):
         raise InputError(f"the numba kernel cannot be used: {obstacle}; pass kernel='auto'")
     if kernel == "torch" or _numba_obstacle(device):

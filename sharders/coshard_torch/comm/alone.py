@@ -11,14 +11,13 @@ from coshard_torch.comm.group import Group, Pending, Reduce
 
 
 class Alone(Group):
-    """It has the collectives that the engine and the agreement of ranks use, each of which returns its input."""
+    """It has the collectives that the engine and the agreement of ranks use, each of which returns its
+    input.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.process_group, self.name, self.ranks, self.device = None, "alone", (0,), device
-
-    @property
-    def rank(self) -> int:
-        return 0
+        self.rank = 0
 
     def start_all_reduce(self, tensor: Tensor, op: Reduce = "sum") -> Pending[Tensor]:
         return Pending([], tensor)

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -56,7 +57,7 @@ class Group:
     def is_member(self) -> bool:
         return dist.get_rank() in self.ranks
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return self.from_world_rank(dist.get_rank())
 
@@ -147,7 +148,7 @@ class Group:
     def start_all_to_all(
         self, tensor: Tensor, send: Sequence[int], receive: Sequence[int], out: Tensor | None = None
     ) -> Pending[Tensor]:
-        if len(send) != self.size or sum(send) != len(tensor):
+        if len(send) != self.size or sum(send) != tensor.shape[0]:
             raise InputError(f"{list(send)} does not split {len(tensor)} rows among {self.size} ranks")
         tensor = tensor.contiguous()
         result = tensor.new_empty((sum(receive), *tensor.shape[1:])) if out is None else out
@@ -198,7 +199,7 @@ class Group:
 
     def _joined(self) -> Any:
         """torch only warns when a rank outside the group calls, and hands back its input."""
-        self.from_world_rank(dist.get_rank())
+        _ = self.rank
         return self.process_group
 
     def _other(self, peer: int) -> int:

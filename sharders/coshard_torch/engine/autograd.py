@@ -1,11 +1,12 @@
 """Puts an `OutputExchange` into autograd's graph as two nodes, so that the dense model can run between them.
 
-    forward    (lookups) ─▶ _Sent ─▶ ... dense model ... ─▶ _Received ─▶ output
-    backward   (updates) ◀─ _Sent ◀─ ... dense model ... ◀─ _Received ◀─ its gradient
+forward    (lookups) ─▶ _Sent ─▶ ... dense model ... ─▶ _Received ─▶ output
+backward   (updates) ◀─ _Sent ◀─ ... dense model ... ◀─ _Received ◀─ its gradient
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,18 +17,20 @@ from coshard_torch.engine.vectors import OutputExchange
 
 
 class PendingOutput:
-    """`anchor` is any tensor that needs a gradient. Without one, autograd would not call the backward pass."""
+    """`anchor` is any tensor that needs a gradient.
+
+    Without one, autograd would not call the backward pass.
+    """
 
     def __init__(self, exchange: OutputExchange, anchor: Tensor, shape: tuple[int, ...]) -> None:
         self._exchange, self._shape = exchange, shape
         self.heights = exchange.layout.host.heights
-        self._token = _Sent.apply(exchange, anchor) if torch.is_grad_enabled() else None
+        self._token = _send(exchange, anchor) if torch.is_grad_enabled() else None
 
     def wait(self) -> Tensor:
         if self._token is None:
             return self._exchange.finish_forward().view(self._shape)
-        output: Tensor = _Received.apply(self._exchange, self._shape, self._token)
-        return output
+        return _receive(self._exchange, self._shape, self._token)
 
 
 class _Sent(torch.autograd.Function):
@@ -54,6 +57,12 @@ class _Received(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
         exchange, ctx.exchange = ctx.exchange, None
         if exchange is None:
-            raise CoshardError("the tables are updated during backward, so it can run only once for each lookup")
+            raise CoshardError(
+                "the tables are updated during backward, so it can run only once for each lookup"
+            )
         exchange.start_backward(gradients[0].detach().contiguous().view(-1))
         return None, None, gradients[0].new_empty(0)
+
+
+_send: Callable[..., Tensor] = _Sent.apply
+_receive: Callable[..., Tensor] = _Received.apply

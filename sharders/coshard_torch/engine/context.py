@@ -16,8 +16,8 @@ from coshard.schedule.routing import Routing
 from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
 from coshard.workload.model import ExchangeDtype, Table
 from coshard_torch.backends.choice import KernelName
-from coshard_torch.primitives.backend import Backend
 from coshard_torch.comm.group import Group
+from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Lanes, Pieces, Records, upload
 
 AllReduce = Literal["native", "ring"]
@@ -44,9 +44,21 @@ class StepContext:
     """`shaped(shape)` is worked out once for each shape of batch."""
 
     def __init__(
-        self, tables: Sequence[Table], routing: Routing, group: Group, device: torch.device, settings: Settings, backend: Backend
+        self,
+        tables: Sequence[Table],
+        routing: Routing,
+        group: Group,
+        device: torch.device,
+        settings: Settings,
+        backend: Backend,
     ) -> None:
-        self.tables, self.routing, self.group, self.device, self.settings = tables, routing, group, device, settings
+        self.tables, self.routing, self.group, self.device, self.settings = (
+            tables,
+            routing,
+            group,
+            device,
+            settings,
+        )
         self.pooled, self.weighted = tables[0].pooled, tables[0].weighted
         self.has_means = any(table.pooling == "mean" for table in tables)
         self.drops_bad_ids = settings.bad_ids == "ignore"
@@ -81,7 +93,9 @@ class Shaped:
     def __init__(self, context: StepContext, shape: BatchShape) -> None:
         self._layouts, self._device = context.vector_layouts, context.device
         self._total_bags = sum(shape.bags_by_key)
-        lanes = lanes_in_batch(context.routing.lanes, np.array(shape.key_of_feature), np.array(shape.bags_by_key))
+        lanes = lanes_in_batch(
+            context.routing.lanes, np.array(shape.key_of_feature), np.array(shape.bags_by_key)
+        )
         self.side_by_side = context.pooled and len(set(lanes["bags"].tolist())) == 1
         self.lanes = Lanes(
             Records(lanes, context.device),
@@ -95,7 +109,9 @@ class Shaped:
         self._last: tuple[bytes, DeviceLayout] | None = None
 
     def vector_layout(self, counts: Counts) -> DeviceLayout:
-        """If every reply has a vector for each bag, it is the same from step to step, and stays on the device."""
+        """If every reply has a vector for each bag, it is the same from step to step, and stays on the
+        device.
+        """
         signature = self._layouts.signature(counts)
         if self._last is None or self._last[0] != signature:
             host = self._layouts.lay_out(self.lanes.lanes.host, self._total_bags, self.side_by_side, counts)

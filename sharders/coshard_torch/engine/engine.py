@@ -38,7 +38,13 @@ class Engine:
         self.tables, self.layouts, self.optimizers = tables, layouts, optimizers
         self.group, self.device, self.settings = group, device, settings
         self.routing = build_routing(
-            tables, layouts, optimizers, group.rank, group.size, local_world_size, settings.bad_ids == "ignore"
+            tables,
+            layouts,
+            optimizers,
+            group.rank,
+            group.size,
+            local_world_size,
+            settings.bad_ids == "ignore",
         )
         self.context = context = StepContext(tables, self.routing, group, device, settings, backend)
         self.stores = [make_store(shape, settings.kernel, backend, device) for shape in self.routing.stores]
@@ -53,7 +59,8 @@ class Engine:
         """Its backward pass updates the tables, with gradients times `gradient_scale`.
 
         The output is `[id, dim]` for sequences, feature after feature. For bags it is `[sample, all dims]`,
-        unless features differ in their numbers of bags: then it is flat, with each one's `[bag, dim]` in turn.
+        unless features differ in their numbers of bags: then it is flat, with each one's `[bag, dim]` in
+        turn.
         """
         exchange = OutputExchange(self.context, self.stores, self._replicas, received, gradient_scale)
         layout = exchange.layout.host

@@ -40,7 +40,9 @@ def bad_id(batch: Batch, lanes: RecordArray, tables: Sequence[Table], group: Gro
                 f"{table.num_embeddings:,} rows (feature {name!r}"
             )
     rank, message = _first(found, group)
-    return IdOutOfRangeError(f"{message}, on rank {rank}); mend the data, or pass bad_ids='ignore' to sharders()")
+    return IdOutOfRangeError(
+        f"{message}, on rank {rank}); mend the data, or pass bad_ids='ignore' to sharders()"
+    )
 
 
 def _first(found: str | None, group: Group) -> tuple[int, str]:

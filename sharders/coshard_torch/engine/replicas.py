@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from coshard.schedule.replica_layout import dense_gradients, group_sums
@@ -26,17 +25,27 @@ class Replicas:
     def __init__(self, context: StepContext, stores: Sequence[Store]) -> None:
         self.context = context
         on_all, on_some = (
-            [s for s in stores if isinstance(s, FlatStore) and s.shape.key.copies == copies and not s.optimizer.frozen]
+            [
+                s
+                for s in stores
+                if isinstance(s, FlatStore) and s.shape.key.copies == copies and not s.optimizer.frozen
+            ]
             for copies in ("all", "some")
         )
         self.stores = on_all + on_some
-        self.spans = dense_gradients([s.shape for s in self.stores], [s.optimizer.needs_rows_read for s in self.stores])
+        self.spans = dense_gradients(
+            [s.shape for s in self.stores], [s.optimizer.needs_rows_read for s in self.stores]
+        )
         self.size_on_all = self.spans[len(on_all) - 1].reads.stop if on_all else 0
         self._groups = None
         if on_some:
             group = context.group
             found = group_sums([s.shape for s in on_some], self.spans[len(on_all) :], group.rank, group.size)
-            self._groups = found.message, Pieces.of(found.runs, context.device), Pieces.of(found.sums, context.device)
+            self._groups = (
+                found.message,
+                Pieces.of(found.runs, context.device),
+                Pieces.of(found.sums, context.device),
+            )
 
     def start_summing(self, bags: Bags, replies: Records, gradients: Vectors) -> SumsInFlight:
         dense = gradients.arena.new_zeros(self.spans[-1].reads.stop) if self.stores else gradients.arena
@@ -72,7 +81,9 @@ class SumsInFlight:
         if self._all_reduce:
             self._all_reduce.wait()
         elif replicas.size_on_all:
-            dense[: replicas.size_on_all] = ring_all_reduce(dense[: replicas.size_on_all], replicas.context.group)
+            dense[: replicas.size_on_all] = ring_all_reduce(
+                dense[: replicas.size_on_all], replicas.context.group
+            )
         replicas.sum_in_groups(dense)
         for store, span in zip(replicas.stores, replicas.spans, strict=True):
             store.apply(dense[span.values], dense[span.reads], scale)

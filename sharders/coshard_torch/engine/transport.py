@@ -8,9 +8,14 @@ from coshard_torch.comm.group import Group
 
 
 class InFlight:
-    """An all-to-all under way. With a `wire` type other than the buffer's, values are converted for the trip."""
+    """An all-to-all under way.
 
-    def __init__(self, group: Group, buffer: Tensor, message: Message, wire: torch.dtype | None = None) -> None:
+    With a `wire` type other than the buffer's, values are converted for the trip.
+    """
+
+    def __init__(
+        self, group: Group, buffer: Tensor, message: Message, wire: torch.dtype | None = None
+    ) -> None:
         outgoing, self._landing = buffer[message.outgoing], buffer[message.incoming]
         self._converts = wire not in (None, buffer.dtype)
         self._pending = group.start_all_to_all(

@@ -1,4 +1,6 @@
-"""Runs one step on one device with no job, and records each call of a primitive, to check it or to time it."""
+"""Runs one step on one device with no job, and records each call of a primitive, to check it or to time
+it.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +33,10 @@ class OnOneRank(Layout):
     """The same cuts, with every tile on rank 0, so that a single device meets all that a layout can ask."""
 
     def strips(self, shape: TableShape) -> list[Strip]:
-        return [replace(s, holders=np.zeros((len(s.holders), 1), np.int64), host_cache=None) for s in super().strips(shape)]
+        return [
+            replace(s, holders=np.zeros((len(s.holders), 1), np.int64), host_cache=None)
+            for s in super().strips(shape)
+        ]
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
                 # A new arena holds anything, and the part for relays is written only later.
                 arguments[0].fill_(7)
             returned = repeat(*arguments)
-            made = [t.to(_CPU, copy=True) for t in _made_by(name, arguments, returned)] if keeps_results else []
+            made = (
+                [t.to(_CPU, copy=True) for t in _made_by(name, arguments, returned)] if keeps_results else []
+            )
             calls.append(Call(name, arguments, made, lambda: repeat(*arguments)))
             return returned
 
@@ -95,23 +102,30 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
     for store in stores:
         sums = torch.zeros(store.shape.values, device=device)
         reads = (torch.arange(store.shape.rows * case.optimizer.needs_rows_read) % 3).float().to(device)
-        store.sum_gradients(received.bags, received.shaped.vector_layout(received.counts).replies, gradients, sums)
+        store.sum_gradients(
+            received.bags, received.shaped.vector_layout(received.counts).replies, gradients, sums
+        )
         store.apply(sums, reads, 0.5)
     return calls
 
 
 def first_difference(case: Case, backend: Backend, device: torch.device) -> str | None:
     """The first primitive whose results on the device are not those of the reference on the CPU, and how."""
-    for found, expected in zip(run_trial(case, backend, device), run_trial(case, REFERENCE, _CPU), strict=True):
+    for found, expected in zip(
+        run_trial(case, backend, device), run_trial(case, REFERENCE, _CPU), strict=True
+    ):
         for mine, right in zip(found.results, expected.results, strict=True):
             if mine.shape != right.shape:
-                return f"{found.name} made {mine.numel():,} values, where the reference made {right.numel():,}"
+                return (
+                    f"{found.name} made {mine.numel():,} values, where the reference made {right.numel():,}"
+                )
             if allowed := _TOLERANCES.get(right.dtype):
                 wrong = ~torch.isclose(mine.float(), right.float(), rtol=allowed, atol=allowed)
             else:
                 wrong = mine != right
             if wrong.any():
-                return f"{found.name} differs from the reference in {int(wrong.sum()):,} of {wrong.numel():,} values"
+                share = f"{int(wrong.sum()):,} of {wrong.numel():,}"
+                return f"{found.name} differs from the reference in {share} values"
     return None
 
 
@@ -120,7 +134,11 @@ def _made_by(name: str, arguments: tuple[Any, ...], returned: Any) -> Iterator[T
     if name == "route":
         _, lanes, words = arguments
         tally = Tally.of(words.cpu().numpy(), len(lanes.lanes), len(lanes.parts))
-        counts = [tally.summary.tolist(), tally.lanes.tolist(), tally.parts[["ids", "lengths", "vectors"]].tolist()]
+        counts = [
+            tally.summary.tolist(),
+            tally.lanes.tolist(),
+            tally.parts[["ids", "lengths", "vectors"]].tolist(),
+        ]
         yield from (returned.offsets, *map(torch.tensor, counts))
     elif name == "unpack":
         yield from (each for each in returned if isinstance(each, Tensor))

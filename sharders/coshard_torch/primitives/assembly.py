@@ -103,7 +103,10 @@ def _gathered_terms(
             factors = weights if factors is None else factors * weights
         target = by_id.repeat(found["at"]) + row * by_id.repeat(found["stride"])
         yield _Terms(
-            Rows(arena, source, width, arena_grain), Rows(output, target, width, output_grain), factors, vector < 0
+            Rows(arena, source, width, arena_grain),
+            Rows(output, target, width, output_grain),
+            factors,
+            vector < 0,
         )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from coshard.arrays import Ints
-from coshard.schedule.records import RecordArray
+from coshard.schedule.records import RecordArray, words_of
 from coshard.schedule.stores import StoreShape
 from coshard.schedule.vector_layout import Assembly
 
@@ -28,7 +28,10 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A large CPU buffer comes from NumPy, which asks Linux for huge pages. They make scattered rows cheaper."""
+    """A large CPU buffer comes from NumPy, which asks Linux for huge pages.
+
+    They make scattered rows cheaper.
+    """
     size = count * dtype.itemsize
     if device.type != "cpu" or size < _LEAST_FOR_HUGE_PAGES:
         return torch.empty(count, dtype=dtype, device=device)
@@ -50,7 +53,9 @@ class Records:
     @cached_property
     def tensor(self) -> Tensor:
         """`[record, field]`."""
-        return upload(self.host.view(np.int64).reshape(len(self.host), len(self.host.dtype)), self.device)
+        return upload(
+            self.host.view(np.int64).reshape(len(self.host), words_of(self.host.dtype)), self.device
+        )
 
     def column(self, field: str) -> Tensor:
         return self.tensor[:, (self.host.dtype.names or ()).index(field)]

@@ -36,7 +36,9 @@ def offsets_of(counts: Tensor) -> Tensor:
 
 def count_by(index: Tensor, amounts: Tensor, size: int) -> Tensor:
     """`bincount`, without its two waits for the device."""
-    return torch.zeros(size, dtype=torch.int32, device=index.device).index_add_(0, index, amounts.int()).long()
+    return (
+        torch.zeros(size, dtype=torch.int32, device=index.device).index_add_(0, index, amounts.int()).long()
+    )
 
 
 def owners(offsets: Tensor, total: int) -> Tensor:
@@ -111,14 +113,14 @@ class Rows(NamedTuple):
     def slices(self) -> Tensor:
         return self.flat[: len(self.flat) // self.grain * self.grain].view(-1, self.grain)
 
-    def index(self, rows: slice) -> Tensor:
+    def slice_numbers(self, rows: slice) -> Tensor:
         first = self.starts[rows].div(self.grain, rounding_mode="floor")
         if self.grain == self.width:
             return first
         return (first.unsqueeze(1) + torch.arange(self.width // self.grain, device=first.device)).flatten()
 
     def clear(self) -> None:
-        self.slices().index_fill_(0, self.index(slice(None)), 0)
+        self.slices().index_fill_(0, self.slice_numbers(slice(None)), 0)
 
 
 def add_rows(target: Rows, source: Rows, factors: Tensor | None = None, absent: Tensor | None = None) -> None:
@@ -126,9 +128,9 @@ def add_rows(target: Rows, source: Rows, factors: Tensor | None = None, absent: 
     step = chunk_rows(source.width, source.flat.device)
     for start in range(0, len(source.starts), step):
         rows = slice(start, start + step)
-        values = source.slices().index_select(0, source.index(rows)).view(-1, source.width).float()
+        values = source.slices().index_select(0, source.slice_numbers(rows)).view(-1, source.width).float()
         if factors is not None:
             values *= factors[rows].unsqueeze(1)
         if absent is not None:
             values.masked_fill_(absent[rows].unsqueeze(1), 0)
-        target.slices().index_add_(0, target.index(rows), values.view(-1, target.grain))
+        target.slices().index_add_(0, target.slice_numbers(rows), values.view(-1, target.grain))

@@ -23,7 +23,9 @@ def pack(routed: Routed, requests: Records, message: Tensor) -> None:
     def write(source: Tensor, first: Ints, counts: Ints, at: Ints, dtype: torch.dtype) -> None:
         if counts.any():
             values = source.index_select(0, Runs(counts, device).positions(first)).to(dtype)
-            message.index_copy_(0, Runs(counts * dtype.itemsize, device).positions(at), values.view(torch.uint8))
+            message.index_copy_(
+                0, Runs(counts * dtype.itemsize, device).positions(at), values.view(torch.uint8)
+            )
 
     for (sorts, size), chosen in groups(sent["sorts"], sent["id_bytes"]):
         source = routed.rows if sorts else batch.ids
@@ -32,14 +34,17 @@ def pack(routed: Routed, requests: Records, message: Tensor) -> None:
         source = routed.lengths if sorts else batch.lengths
         write(source, sent["first_length"], sent["lengths"] * chosen, lengths_at, _INTEGERS[size])
         if (weights := routed.weights if sorts else batch.weights) is not None:
-            write(weights, sent["first_id"], sent["ids"] * sent["weighted"] * chosen, weights_at, torch.float32)
+            write(
+                weights, sent["first_id"], sent["ids"] * sent["weighted"] * chosen, weights_at, torch.float32
+            )
 
 
 def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -> Bags:
     """Reads each RECEIVED_REQUEST, with one bag for each vector that is to be returned.
 
     If its tile starts at row 100 of the store, the request 2 3 2 with the lengths 1 0 2 becomes the rows
-    102 103 102. The offsets are 0 1 1 3, or 0 1 3 if empty bags are skipped. Without lengths they are 0 1 2 3.
+    102 103 102. The offsets are 0 1 1 3, or 0 1 3 if empty bags are skipped. Without lengths they are 0 1 2
+    3.
     """
     received, device = requests.host, message.device
     lengths_at, weights_at = sections(received)
@@ -55,7 +60,9 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
         read(rows, received["first_id"], received["ids"] * chosen, received["at"], _INTEGERS[size])
     lengths = torch.empty(by_length.total, dtype=torch.int64, device=device)
     for (size,), chosen in groups(received["length_bytes"]):
-        read(lengths, starts_of(received["lengths"]), received["lengths"] * chosen, lengths_at, _INTEGERS[size])
+        read(
+            lengths, starts_of(received["lengths"]), received["lengths"] * chosen, lengths_at, _INTEGERS[size]
+        )
     weights = torch.ones(by_id.total, device=device) if weighted else None
     if weights is not None:
         read(weights, received["first_id"], received["ids"] * received["weighted"], weights_at, torch.float32)

@@ -48,7 +48,9 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     if lanes.layers:
         routed, counts = _sort(routed, lanes, by_bag.lane.index_select(1, bag).flatten(), bag)
         sorts = of_lane("sorts")[lane] == 1
-        first, sent, vectors = (torch.where(sorts, *pair) for pair in zip(counts, (first, sent, vectors), strict=True))
+        first, sent, vectors = (
+            torch.where(sorts, *pair) for pair in zip(counts, (first, sent, vectors), strict=True)
+        )
     bags = (of_lane("bags") * of_lane("sends_lengths"))[lane]
     every_bag = (of_lane("sends_lengths") - of_lane("skips_empty_bags"))[lane] == 1
     words = [
@@ -98,7 +100,9 @@ def locate(nodes: Records, depth: int, node: Tensor, ids: Tensor) -> tuple[Tenso
     return nodes.column("part")[node], ids
 
 
-def _sort(routed: Routed, lanes: Lanes, lane: Tensor, bag: Tensor) -> tuple[Routed, tuple[Tensor, Tensor, Tensor]]:
+def _sort(
+    routed: Routed, lanes: Lanes, lane: Tensor, bag: Tensor
+) -> tuple[Routed, tuple[Tensor, Tensor, Tensor]]:
     """Takes each entry's lane. Gives, for each part, where its run starts, and its ids and its vectors."""
     batch, parts, in_a_lane = routed.batch, len(lanes.parts), lane >= 0
     ids, bag, lane = batch.ids[: len(bag)].repeat(lanes.layers), bag.repeat(lanes.layers), lane.clamp(min=0)
@@ -124,11 +128,16 @@ def _sort(routed: Routed, lanes: Lanes, lane: Tensor, bag: Tensor) -> tuple[Rout
     key, part, row, bag, merges = (each.index_select(0, order) for each in (key, part, row, bag, merges))
 
     starts_vector = changes(key) | (~merges & (changes(bag) | ~skips))
-    entries, vectors = count_by(part, torch.ones_like(part), parts + 1), count_by(part, starts_vector, parts + 1)
+    entries, vectors = (
+        count_by(part, torch.ones_like(part), parts + 1),
+        count_by(part, starts_vector, parts + 1),
+    )
     first = offsets_of(entries)[:-1]
     number = running_sum(starts_vector) - 1 - offsets_of(vectors).index_select(0, part)
     vector = torch.where((starts_vector | merges) & (part < parts), number, -1)
-    position = torch.where(merges & (part < parts), first[part] + number, torch.arange(len(order), device=ids.device))
+    position = torch.where(
+        merges & (part < parts), first[part] + number, torch.arange(len(order), device=ids.device)
+    )
     routed = routed._replace(
         part=part_in_lane.int(),
         vector=torch.empty_like(vector).index_copy_(0, order, vector).int(),

@@ -17,7 +17,10 @@ Mover = Callable[[Tensor, Tensor, Pieces], None]
 
 
 class Staging(NamedTuple):
-    """Row `i` of the matrix is the vector `vectors[i]`. `pieces` are its places in the arena and the output."""
+    """Row `i` of the matrix is the vector `vectors[i]`.
+
+    `pieces` are its places in the arena and the output.
+    """
 
     stack: Stack
     vectors: range
@@ -31,7 +34,9 @@ class Staging(NamedTuple):
             source = (own["first_vector"] - first) * width
             in_arena, in_output = (
                 Pieces.of(
-                    Assembly.of_sums(own["at"][m], own["stride"][m], width[m], own["vectors"][m], 1, source[m]),
+                    Assembly.of_sums(
+                        own["at"][m], own["stride"][m], width[m], own["vectors"][m], 1, source[m]
+                    ),
                     replies.device,
                 )
                 for m in (own["in_output"] == 0, own["in_output"] == 1)

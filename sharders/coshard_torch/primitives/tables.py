@@ -55,7 +55,9 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
         firsts, number = is_first.nonzero().squeeze(1), running_sum(is_first) - 1
         step = chunk_rows(stack.width, row.device)
         edges = [0, *(firsts[step::step].tolist() if len(firsts) > step else []), len(row)]
-        for start, ids_of_chunk in zip(range(0, len(firsts), step), map(slice, edges, edges[1:]), strict=False):
+        for start, ids_of_chunk in zip(
+            range(0, len(firsts), step), map(slice, edges, edges[1:]), strict=False
+        ):
             distinct = row.index_select(0, firsts[start : start + step])
             sums = torch.zeros(len(distinct), stack.width, device=row.device)
             add_rows(
@@ -67,10 +69,14 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
 
 
 def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
-    """The first half of `update`: adds each row's gradients to `sums`, which is laid out as the weights are."""
+    """The first half of `update`: adds each row's gradients to `sums`, which is laid out as the weights
+    are.
+    """
     for ids in _ids_by_stack(storage, bags, replies):
         by_vector = ids.staging.collect(gradients, scatter)
-        add_rows(_rows(matrix_of(sums, ids.staging.stack), ids.row), _rows(by_vector, ids.vector), ids.weights)
+        add_rows(
+            _rows(matrix_of(sums, ids.staging.stack), ids.row), _rows(by_vector, ids.vector), ids.weights
+        )
 
 
 def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
@@ -81,7 +87,9 @@ def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
     for stack in storage.shape.stacks:
         heights = storage.shape.tiles["rows"][stack.tiles.start : stack.tiles.stop]
         in_tile = Runs(heights, sums.device).positions(0 * heights, stack.width)
-        for start, stop in pairwise([*range(0, len(stack.rows), chunk_rows(stack.width, sums.device)), len(stack.rows)]):
+        for start, stop in pairwise(
+            [*range(0, len(stack.rows), chunk_rows(stack.width, sums.device)), len(stack.rows)]
+        ):
             unread = reads[stack.rows.start + start : stack.rows.start + stop] == 0 if len(reads) else None
             rows = torch.arange(start, stop, device=sums.device)
             _step(storage, stack, rows, matrix_of(sums, stack)[start:stop], rule, in_tile[start:stop], unread)
@@ -141,7 +149,9 @@ def _step(
 
     matrix = matrix_of(storage.weights, stack)
     weights = matrix.index_select(0, rows).float()
-    change = gradient = rule.scale * gradient + rule.l2_decay * weights if rule.l2_decay else rule.scale * gradient
+    change = gradient = (
+        rule.scale * gradient + rule.l2_decay * weights if rule.l2_decay else rule.scale * gradient
+    )
     if rule.has_momenta:
         momenta = matrix_of(storage.momenta, stack)
         change = rule.momenta_kept * momenta.index_select(0, rows) + (1 - rule.momenta_kept) * gradient
@@ -154,4 +164,7 @@ def _step(
         change = change / ((rule.squares_correction * total).sqrt() + rule.eps)
     weights = rule.weights_kept * weights - rule.rate * change
     at_random = matrix.dtype == torch.float16 and rule.salt >= 0
-    write(matrix, round_at_random(weights, first_positions, rule.salt) if at_random else weights.to(matrix.dtype))
+    write(
+        matrix,
+        round_at_random(weights, first_positions, rule.salt) if at_random else weights.to(matrix.dtype),
+    )

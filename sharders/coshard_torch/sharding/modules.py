@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedTensor
 from torchrec.distributed.types import Awaitable, LazyAwaitable, ShardedModule
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.streamable import Multistreamable
 
-from coshard.arrays import Ints
 from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard_torch.engine.autograd import PendingOutput
@@ -198,7 +195,9 @@ class ShardedSequences(ShardedCollection):
                     lengths=lengths.narrow(0, *own_bags),
                     weights=ids.narrow(0, *own_ids) if self._need_indices else None,
                 )
-                for name, values, own_bags, own_ids in zip(self._output_names, vectors, bags, runs, strict=True)
+                for name, values, own_bags, own_ids in zip(
+                    self._output_names, vectors, bags, runs, strict=True
+                )
             }
 
         return _SequenceOutput(by_feature)

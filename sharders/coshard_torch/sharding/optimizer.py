@@ -36,7 +36,8 @@ class TablesOptimizer(FusedOptimizer):
             # Only a key: a table's real parts change when the model is resharded.
             handle = params[f"{prefix}.{table.name}.weight"] = torch.empty(0)
             state[handle] = {
-                f"{table.name}.{each.name}": self._tensor(number, kind) for kind, each in enumerate(spec.states, start=1)
+                f"{table.name}.{each.name}": self._tensor(number, kind)
+                for kind, each in enumerate(spec.states, start=1)
             }
             if spec.has_momenta:
                 state[handle][f"{table.name}.step"] = self._step_count(number)

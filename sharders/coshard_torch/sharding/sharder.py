@@ -13,16 +13,16 @@ from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
 from coshard.workload.model import ExchangeDtype, Table
+from coshard_torch.backends.choice import KernelName, backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
-from coshard_torch.backends.choice import KernelName, backend_for
 from coshard_torch.engine.context import AllReduce, Settings
 from coshard_torch.engine.engine import Engine
-from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.sharding.collection_plan import CollectionPlan, TablePlan, layout_of
 from coshard_torch.sharding.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.sharding.options import fused_options, optimizer_spec
 from coshard_torch.sharding.tables import initialize, table_of
+from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.upstream.torchrec import BaseEmbeddingSharder
 
 
@@ -97,7 +97,14 @@ class Blueprint:
     def build(self, group: Group, device: torch.device) -> Engine:
         layouts = [self.plan[table.name].layout for table in self.tables]
         return Engine(
-            self.tables, layouts, self.optimizers, group, self.plan.local_world_size, device, self.settings, backend_for(device, self.settings.kernel)
+            self.tables,
+            layouts,
+            self.optimizers,
+            group,
+            self.plan.local_world_size,
+            device,
+            self.settings,
+            backend_for(device, self.settings.kernel),
         )
 
 

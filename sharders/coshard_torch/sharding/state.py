@@ -10,7 +10,6 @@ from coshard.errors import InputError
 from coshard.schedule.stores import HeldTile
 from coshard.schedule.transfers import tile_blocks
 from coshard_torch.engine.engine import Engine
-from coshard_torch.stores.store import DTYPES, Store
 from coshard_torch.resharding.sharded_tensors import (
     bands_of,
     from_state_value,
@@ -18,6 +17,7 @@ from coshard_torch.resharding.sharded_tensors import (
     to_state_value,
 )
 from coshard_torch.resharding.stored import Stored, copy
+from coshard_torch.stores.store import DTYPES, Store
 
 
 def stored_tables(engine: Engine) -> list[list[Stored]]:

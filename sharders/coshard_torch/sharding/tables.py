@@ -16,9 +16,9 @@ from coshard.files.schema import validate
 from coshard.schedule.transfers import Block
 from coshard.workload.model import Table
 from coshard_torch.engine.engine import Engine
-from coshard_torch.stores.initial import fill_uniform
 from coshard_torch.resharding.stored import Stored, copy
 from coshard_torch.sharding.state import stored_tables
+from coshard_torch.stores.initial import fill_uniform
 
 
 def table_of(config: Any, weighted: bool, **fields: Any) -> Table:

@@ -35,7 +35,9 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
             raise InputError(f"the fbgemm kernel cannot be used: {obstacle}; pass kernel='auto'")
     if shape.key.host_cache is None or device.type == "cpu":
         return FlatStore(shape, backend, device)
-    return HostStore(shape, backend_for(torch.device("cpu"), "torch" if kernel == "torch" else "auto"), backend)
+    return HostStore(
+        shape, backend_for(torch.device("cpu"), "torch" if kernel == "torch" else "auto"), backend
+    )
 
 
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:

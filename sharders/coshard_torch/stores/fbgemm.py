@@ -46,9 +46,14 @@ class FbgemmStore(Store):
 
     def matrices(self, stack: Stack) -> list[Tensor]:
         module = self._modules[stack]
-        return [*module.split_embedding_weights(), *(s for table in module.split_optimizer_states() for s in table)]
+        return [
+            *module.split_embedding_weights(),
+            *(s for table in module.split_optimizer_states() for s in table),
+        ]
 
-    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> dict[Stack, GradientEdge]:
+    def look_up(
+        self, bags: Bags, replies: Records, vectors: Vectors, learns: bool
+    ) -> dict[Stack, GradientEdge]:
         edges = {}
         for stack in self.shape.stacks:
             staging = Staging.of(replies, stack)

@@ -32,7 +32,9 @@ class HostStore(FlatStore):
         on_host, (packed, sizes) = _to_host(bags), self._packed(replies)
         sums = torch.empty(sum(sizes))
         super().look_up(on_host, packed, Vectors(sums, sums[:0]), learns)
-        for stack, part in zip(self.shape.stacks, upload(sums.numpy(), replies.device).split(sizes), strict=True):
+        for stack, part in zip(
+            self.shape.stacks, upload(sums.numpy(), replies.device).split(sizes), strict=True
+        ):
             Staging.of(replies, stack).place(part, vectors, self._on_device.assemble)
         return on_host
 
@@ -42,7 +44,9 @@ class HostStore(FlatStore):
 
     def sum_gradients(self, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
         on_host = torch.zeros(len(sums))
-        super().sum_gradients(_to_host(bags), self._packed(replies)[0], self._collect(replies, gradients), on_host)
+        super().sum_gradients(
+            _to_host(bags), self._packed(replies)[0], self._collect(replies, gradients), on_host
+        )
         sums += upload(on_host.numpy(), sums.device)
 
     def apply(self, sums: Tensor, reads: Tensor, scale: float) -> None:
@@ -55,10 +59,14 @@ class HostStore(FlatStore):
         own["stride"], own["in_output"] = self.shape.tiles["width"][own["tile"]], 0
         sizes = own["vectors"] * own["stride"]
         own["at"] = starts_of(sizes)
-        return Records(packed, _CPU), [int(np.sum(sizes[own["stride"] == s.width])) for s in self.shape.stacks]
+        return Records(packed, _CPU), [
+            int(np.sum(sizes[own["stride"] == s.width])) for s in self.shape.stacks
+        ]
 
     def _collect(self, replies: Records, gradients: Vectors) -> Vectors:
-        parts = [Staging.of(replies, s).collect(gradients, self._on_device.scatter) for s in self.shape.stacks]
+        parts = [
+            Staging.of(replies, s).collect(gradients, self._on_device.scatter) for s in self.shape.stacks
+        ]
         on_host = torch.cat([gradients.arena[:0], *(part.flatten() for part in parts)]).cpu()
         return Vectors(on_host, on_host[:0])
 

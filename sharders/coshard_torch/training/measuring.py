@@ -86,7 +86,14 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     optimizers = [OptimizerSpec(table.optimizer or "sgd", lr=1e-6, eps=1e-3) for table in tables]
     layouts = [plan.layouts[table.name] for table in tables]
     engine = Engine(
-        tables, layouts, optimizers, group, plan.machine.local_world_size, group.device, Settings(), backend_for(group.device, "auto")
+        tables,
+        layouts,
+        optimizers,
+        group,
+        plan.machine.local_world_size,
+        group.device,
+        Settings(),
+        backend_for(group.device, "auto"),
     )
     for store in engine.stores:
         for stack in store.shape.stacks:
@@ -119,13 +126,17 @@ def measure_step(plan: Plan, group: Group) -> Timing:
                 store.update(bags, layout.replies, vectors, 1.0, memo)
 
     whole, lookup = median_ms(step, group), median_ms(lambda: stores_alone(False), group)
-    return Timing(median_ms(route, group), lookup, median_ms(lambda: stores_alone(True), group) - lookup, whole)
+    return Timing(
+        median_ms(route, group), lookup, median_ms(lambda: stores_alone(True), group) - lookup, whole
+    )
 
 
 def generated_batch(tables: Sequence[Table], size: int, number: int, group: Group) -> Batch:
     """This rank's share of batch `number`, with a key for each feature."""
     samples = GeneratedClicks(tables, seed=0).samples((number * group.size + group.rank) * size, size)
-    ids, lengths = (torch.from_numpy(np.concatenate(each)).to(group.device) for each in (samples.ids, samples.lengths))
+    ids, lengths = (
+        torch.from_numpy(np.concatenate(each)).to(group.device) for each in (samples.ids, samples.lengths)
+    )
     return Batch(ids, lengths)
 
 

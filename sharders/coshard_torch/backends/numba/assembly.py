@@ -10,6 +10,7 @@ from coshard_torch.primitives.data import Pieces, Routed
 # Pieces lie side by side in the output, so all of them are made for this many rows before the next rows.
 # That keeps the output's pages and cache lines at hand while each is filled.
 _ROWS_AT_ONCE = 32
+_ROWS_AHEAD = 4
 # In `scatter`, shares take turns at the vectors of a block in runs of this many.
 _VECTORS_AT_ONCE = 64
 
@@ -38,7 +39,14 @@ def _entries(routed: Routed) -> tuple[Array, Array, Array, Array]:
 
 @kernel
 def _move_in_order(
-    arena: Array, output: Array, pieces: Array, blocks: Array, scales: Array, forward: bool, share: int, shares: int
+    arena: Array,
+    output: Array,
+    pieces: Array,
+    blocks: Array,
+    scales: Array,
+    forward: bool,
+    share: int,
+    shares: int,
 ) -> None:
     tallest = 0
     for piece in pieces:
@@ -50,10 +58,11 @@ def _move_in_order(
                 block_at, adds = blocks[piece.first_block + term].at, piece.adds or term
                 for row in rows:
                     in_output, in_arena = piece.at + row * piece.stride, block_at + row * width
+                    scale, soon = _scale(scales, piece, row), in_output + _ROWS_AHEAD * piece.stride
                     if forward:
-                        put_row(output, in_output, arena, in_arena, width, _scale(scales, piece, row), adds != 0)
+                        put_row(output, in_output, arena, in_arena, width, scale, adds != 0, output, soon)
                     else:
-                        put_row(arena, in_arena, output, in_output, width, _scale(scales, piece, row), False)
+                        put_row(arena, in_arena, output, in_output, width, scale, False, output, soon)
 
 
 @kernel
@@ -80,11 +89,11 @@ def _gather(
                 at, adds = piece.at + row * piece.stride, piece.adds != 0
                 for position in _ids_of(offsets, piece, row):
                     entry, soon = layer + position, min(layer + position + ahead, last)
-                    if vector[soon] >= 0:
-                        prefetch_row(arena, own[part[soon]].at + vector[soon] * width, width)
                     if vector[entry] >= 0:
+                        source = own[part[entry]].at + vector[entry] * width
+                        soon_at = own[part[soon]].at + vector[soon] * width if vector[soon] >= 0 else source
                         factor = _scale(scales, piece, row) * _weight(weights, piece, position)
-                        put_row(output, at, arena, own[part[entry]].at + vector[entry] * width, width, factor, adds)
+                        put_row(output, at, arena, source, width, factor, adds, arena, soon_at)
                         adds = True
                 if not adds:
                     clear_row(output, at, width)
@@ -108,20 +117,29 @@ def _spread_gathered(
         if not piece.gathers:
             continue
         width, layer, own = piece.width, piece.layer * offsets[-1], blocks[piece.first_block :]
-        ahead, last, adds = rows_ahead(width), layer + piece.first_id + piece.ids - 1, piece.merges_repeats != 0
+        ahead, last, adds = (
+            rows_ahead(width),
+            layer + piece.first_id + piece.ids - 1,
+            piece.merges_repeats != 0,
+        )
         for block in own[: piece.blocks * adds]:
             for first in range(share * _VECTORS_AT_ONCE, block.vectors, shares * _VECTORS_AT_ONCE):
-                clear_row(arena, block.at + first * width, min(_VECTORS_AT_ONCE, block.vectors - first) * width)
+                clear_row(
+                    arena, block.at + first * width, min(_VECTORS_AT_ONCE, block.vectors - first) * width
+                )
         for row in range(piece.height):
             at = piece.at + row * piece.stride
             prefetch_row(output, at + ahead * piece.stride, width)
             for position in _ids_of(offsets, piece, row):
                 entry, soon = layer + position, min(layer + position + ahead, last)
-                if _is_mine(vector[soon], share, shares):
-                    prefetch_row(arena, own[part[soon]].at + vector[soon] * width, width)
                 if _is_mine(vector[entry], share, shares):
+                    target, is_next = (
+                        own[part[entry]].at + vector[entry] * width,
+                        _is_mine(vector[soon], share, shares),
+                    )
+                    soon_at = own[part[soon]].at + vector[soon] * width if is_next else target
                     factor = _scale(scales, piece, row) * _weight(weights, piece, position)
-                    put_row(arena, own[part[entry]].at + vector[entry] * width, output, at, width, factor, adds)
+                    put_row(arena, target, output, at, width, factor, adds, arena, soon_at)
 
 
 @helper
@@ -137,10 +155,10 @@ def _ids_of(offsets: Array, piece: Record, row: int) -> range:
 
 
 @helper
-def _scale(scales: Array, piece: Record, row: int) -> float:
-    return scales[piece.first_scale + row] if piece.first_scale >= 0 else np.float32(1)  # type: ignore[return-value]
+def _scale(scales: Array, piece: Record, row: int) -> np.float32:
+    return scales[piece.first_scale + row] if piece.first_scale >= 0 else np.float32(1)
 
 
 @helper
-def _weight(weights: Array, piece: Record, position: int) -> float:
-    return weights[position] if piece.merges_repeats and len(weights) else np.float32(1)  # type: ignore[return-value]
+def _weight(weights: Array, piece: Record, position: int) -> np.float32:
+    return weights[position] if piece.merges_repeats and len(weights) else np.float32(1)

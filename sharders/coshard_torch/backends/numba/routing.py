@@ -23,7 +23,10 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     weights = np.empty(0 if batch.weights is None else entries, np.float32)
     if _add_up(batch.lengths.numpy(), len(ids), offsets):
         shares = shares_for(len(ids) * _VALUES_PER_ID)
-        summaries, tables = np.zeros(shares, found.summary.dtype), (lanes.lanes.host, found.lanes, found.parts)
+        summaries, tables = (
+            np.zeros(shares, found.summary.dtype),
+            (lanes.lanes.host, found.lanes, found.parts),
+        )
         run(_check, shares, ids, offsets, *tables, summaries)
         if lanes.layers:
             # Memory that a kernel never touches costs nothing, so each share has room for the longest lane.
@@ -36,7 +39,13 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     as_tensor = torch.from_numpy
     sorted_weights = None if batch.weights is None else as_tensor(weights)
     return Routed(
-        batch, as_tensor(offsets), as_tensor(part), as_tensor(vector), as_tensor(rows), sorted_weights, as_tensor(lengths)
+        batch,
+        as_tensor(offsets),
+        as_tensor(part),
+        as_tensor(vector),
+        as_tensor(rows),
+        sorted_weights,
+        as_tensor(lengths),
     )
 
 
@@ -127,7 +136,9 @@ def _sort(
         # A counting sort, in which each part's count grows again as its ids are placed.
         shift = bits_of(count)
         for bag in range(lane.bags):
-            for index in range(offsets[lane.first_bag + bag] - first, offsets[lane.first_bag + bag + 1] - first):
+            for index in range(
+                offsets[lane.first_bag + bag] - first, offsets[lane.first_bag + bag + 1] - first
+            ):
                 if own_part[index] < 0:
                     continue
                 counts, starts_vector = tallies[own_part[index]], not lane.merges_repeats
@@ -147,7 +158,9 @@ def _sort(
             counts = tallies[each]
             if lane.merges_repeats:
                 own_rows, key_bits = rows[counts.first_id :], bits_of(parts[lane.first_part + each].rows)
-                ordered = words if sort_words(own_rows, words, counters, counts.ids, shift, key_bits) else own_rows
+                ordered = (
+                    words if sort_words(own_rows, words, counters, counts.ids, shift, key_bits) else own_rows
+                )
                 counts.ids = counts.vectors = _merge_repeats(ordered, counts.ids, shift, own_rows, own_vector)
             elif lane.sends_lengths and not lane.skips_empty_bags:
                 counts.vectors = lane.bags

@@ -1,5 +1,7 @@
 """Whole rows of a flat array: `width` values from `at` on."""
 
+import numpy as np
+
 from coshard_torch.backends.numba.kernels import Array, helper
 from coshard_torch.backends.numba.simd import LANES, load, prefetch, spread, store
 
@@ -13,17 +15,29 @@ def clear_row(target: Array, at: int, width: int) -> None:
 
 
 @helper
-def put_row(target: Array, at: int, source: Array, source_at: int, width: int, factor: float, adds: bool) -> None:
-    """Writes a row of `source`, times `factor`, over one of `target`; or, if it `adds`, on top of it."""
+def put_row(
+    target: Array,
+    at: int,
+    source: Array,
+    source_at: int,
+    width: int,
+    factor: np.float32,
+    adds: bool,
+    coming: Array,
+    coming_at: int,
+) -> None:
+    """Writes a row of `source`, times `factor`, over one of `target`; or, if it `adds`, on top of it.
+
+    Meanwhile it prefetches a row of `coming`. A burst of prefetches would fill the processor's queue and
+    stall.
+    """
     factors = spread(factor)
-    if adds:
-        for column in range(0, width, LANES):
-            left = width - column
-            term = load(source, source_at + column, left) * factors
-            store(target, at + column, left, load(target, at + column, left) + term)
-    else:
-        for column in range(0, width, LANES):
-            store(target, at + column, width - column, load(source, source_at + column, width - column) * factors)
+    for column in range(0, width, LANES):
+        prefetch(coming, coming_at + column)
+        values = load(source, source_at + column, width - column) * factors
+        if adds:
+            values = values + load(target, at + column, width - column)
+        store(target, at + column, width - column, values)
 
 
 @helper

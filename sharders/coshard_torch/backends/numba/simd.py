@@ -46,7 +46,7 @@ def _operation(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
         def typed(_: Any, *arguments: Any) -> Any:
             return result(types.StarArgTuple.from_types(arguments)), generate
 
-        return intrinsic(typed)  # type: ignore[no-any-return]
+        return intrinsic(typed)
 
     return define
 
@@ -80,7 +80,10 @@ def load(builder: Any, data: Any, at: Any, left: Any) -> Any:
         with whole:
             all_eight = builder.load(pointer, align=1), builder.block
         with partial:
-            some = _call(builder, _masked("load", kind), kind, pointer, _INT(1), used, kind(None)), builder.block
+            some = (
+                _call(builder, _masked("load", kind), kind, pointer, _INT(1), used, kind(None)),
+                builder.block,
+            )
     values = builder.phi(kind)
     values.add_incoming(*all_eight)
     values.add_incoming(*some)
@@ -89,7 +92,10 @@ def load(builder: Any, data: Any, at: Any, left: Any) -> Any:
 
 @_operation(types.void)
 def store(builder: Any, data: Any, at: Any, left: Any, values: Any) -> None:
-    """`store(array, at, left, values)`. Masked stores are slow on some processors, so whole ones avoid them."""
+    """`store(array, at, left, values)`.
+
+    Masked stores are slow on some processors, so whole ones avoid them.
+    """
     pointer, kind, used = _in_row(builder, data, at, left)
     values = builder.fptrunc(values, kind)
     with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, partial):
@@ -124,7 +130,9 @@ def round_at_random(builder: Any, values: Any, position: Any, salt: Any) -> Any:
     first = builder.trunc(builder.add(salt, builder.mul(position, position.type(NOISE_STRIDE))), _INT)
     draws = builder.add(_spread(builder, first), _INTS([lane * NOISE_STRIDE for lane in range(LANES)]))
     draws = builder.sitofp(builder.and_(draws, _INTS(NOISE_LEVELS - 1)), _FLOATS)
-    power_of_two = builder.bitcast(builder.and_(builder.bitcast(values, _INTS), _INTS(_EXPONENT_BITS)), _FLOATS)
+    power_of_two = builder.bitcast(
+        builder.and_(builder.bitcast(values, _INTS), _INTS(_EXPONENT_BITS)), _FLOATS
+    )
     gap = builder.fmul(power_of_two, _FLOATS(_HALF_PRECISION))
     gap = _call(builder, f"llvm.maxnum.v{LANES}f32", _FLOATS, gap, _FLOATS(_SMALLEST_HALF))
     steps = builder.fadd(builder.fdiv(values, gap), builder.fmul(draws, _FLOATS(1 / NOISE_LEVELS)))

@@ -3,9 +3,19 @@
 import numpy as np
 from torch import Tensor
 
-from coshard_torch.backends.numba.kernels import Array, Record, floats, helper, kernel, run, share_of, shares_for
+from coshard_torch.backends.numba.kernels import (
+    Array,
+    Record,
+    floats,
+    helper,
+    kernel,
+    run,
+    share_of,
+    shares_for,
+)
 from coshard_torch.backends.numba.optimizer import prefetch_state, step_row
 from coshard_torch.backends.numba.rows import clear_row, prefetch_row, put_row, rows_ahead
+from coshard_torch.backends.numba.simd import prefetch
 from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
 
@@ -23,7 +33,9 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
 def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
     shares, own = _shares(storage, bags), storage.shape.replies
     # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
-    scratch = np.empty((shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64)
+    scratch = np.empty(
+        (shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64
+    )
     sums = np.empty((shares, storage.shape.stacks[0].width + 2**_RUN_BITS), np.float32)
     run(_update, shares, *_state(storage), *_arrays(storage, bags, replies, gradients), rule, scratch, sums)
 
@@ -33,7 +45,9 @@ def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vec
 
 
 def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
-    run(_apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule)
+    run(
+        _apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule
+    )
 
 
 def _shares(storage: Storage, bags: Bags) -> int:
@@ -67,7 +81,11 @@ def _look_up(
     for tile in tiles:
         origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
         for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
-            target, edges, stride = output if reply.in_output else arena, offsets[reply.first_vector :], reply.stride
+            target, edges, stride = (
+                output if reply.in_output else arena,
+                offsets[reply.first_vector :],
+                reply.stride,
+            )
             for vector in share_of(reply.vectors, share, shares):
                 at, first, stop = reply.at + vector * stride, edges[vector], edges[vector + 1]
                 if stride != width:
@@ -75,9 +93,12 @@ def _look_up(
                 if first == stop:
                     clear_row(target, at, width)
                 for index in range(first, stop):
-                    prefetch_row(weights, origin + rows[min(index + ahead, last)] * width, width)
-                    row_at = origin + rows[index] * width
-                    put_row(target, at, weights, row_at, width, _weight(id_weights, index), index > first)
+                    row_at, soon_at = (
+                        origin + rows[index] * width,
+                        origin + rows[min(index + ahead, last)] * width,
+                    )
+                    factor = _weight(id_weights, index)
+                    put_row(target, at, weights, row_at, width, factor, index > first, weights, soon_at)
 
 
 @kernel
@@ -99,12 +120,36 @@ def _update(
     shares: int,
 ) -> None:
     """Sorts a tile's ids by row, so that each row is read and written once, and in the order of memory."""
-    words, spare, counters, places = scratch[share, 0], scratch[share, 1], scratch[share, 2], scratch[share, 3]
+    words, spare, counters, places = (
+        scratch[share, 0],
+        scratch[share, 1],
+        scratch[share, 2],
+        scratch[share, 3],
+    )
     sums = all_sums[share]
+    # Plain SGD on fp32 can add each gradient as it comes. Crowded tiles are still summed first, to round
+    # less.
+    is_linear = weights.itemsize == 4 and not (rule.has_squares or rule.l2_decay or rule.weights_kept != 1)
     for tile in tiles:
         first, stop = _ids_of(tile, replies, offsets)
         own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
         if own_share < 0:
+            continue
+        if is_linear and stop - first <= tile.rows:
+            factor = np.float32(-rule.rate * rule.scale)
+            _add_gradients(
+                weights,
+                tile,
+                replies,
+                rows,
+                offsets,
+                id_weights,
+                arena,
+                output,
+                factor,
+                own_share,
+                own_shares,
+            )
             continue
         # An id becomes the word `row << shift | its position`. Its gradient's place has the buffer in bit 0.
         shift, count, first_row = bits_of(stop - first), 0, tile.first_row
@@ -113,7 +158,10 @@ def _update(
             for vector in range(reply.vectors):
                 place = (reply.at + vector * reply.stride) << 1 | reply.in_output
                 for index in range(edges[vector], edges[vector + 1]):
-                    words[count], places[index - first] = (rows[index] - first_row) << shift | (index - first), place
+                    words[count], places[index - first] = (
+                        (rows[index] - first_row) << shift | (index - first),
+                        place,
+                    )
                     count += _is_mine(rows[index], own_share, own_shares)
         ordered = spare if sort_words(words, spare, counters, count, shift, bits_of(tile.rows)) else words
 
@@ -121,21 +169,40 @@ def _update(
         adds = False
         for index in range(count):
             soon = ordered[min(index + ahead, count - 1)]
-            row, place = first_row + (soon >> shift), places[soon & low_bits]
-            prefetch_state(weights, momenta, squares, row, origin + row * width, width, rule)
-            prefetch_row(output if place & 1 else arena, place >> 1, width)
+            soon_row, place = first_row + (soon >> shift), places[soon & low_bits]
+            soon_at, soon_gradient = origin + soon_row * width, place >> 1
+            coming = output if place & 1 else arena
+            if rule.squares_per_row:
+                prefetch(squares, soon_row)
 
             word = ordered[index]
             place, factor = places[word & low_bits], _weight(id_weights, first + (word & low_bits))
             gradient, gradient_at = output if place & 1 else arena, place >> 1
             is_last = index + 1 == count or ordered[index + 1] >> shift != word >> shift
-            if adds or not is_last:
-                put_row(sums, 0, gradient, gradient_at, width, factor, adds)
+            if is_last and not adds:
+                prefetch_row(coming, soon_gradient, width)
+            else:
+                put_row(sums, 0, gradient, gradient_at, width, factor, adds, coming, soon_gradient)
                 gradient, gradient_at, factor = sums, 0, np.float32(1)
             if is_last:
                 row = first_row + (word >> shift)
                 at = origin + row * width
-                step_row(weights, momenta, squares, row, at, width, gradient, gradient_at, factor, rule, at)
+                step_row(
+                    weights,
+                    momenta,
+                    squares,
+                    row,
+                    at,
+                    width,
+                    gradient,
+                    gradient_at,
+                    factor,
+                    rule,
+                    at,
+                    soon_at,
+                )
+            elif soon >> shift != word >> shift:
+                prefetch_state(weights, momenta, squares, soon_at, width, rule)
             adds = not is_last
 
 
@@ -155,17 +222,44 @@ def _sum_gradients(
     for tile in tiles:
         first, stop = _ids_of(tile, replies, offsets)
         own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
-        origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
-        for reply in replies[tile.first_reply : tile.first_reply + tile.replies * (own_share >= 0)]:
-            gradient, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
-            for vector in range(reply.vectors):
-                at = reply.at + vector * reply.stride
-                prefetch_row(gradient, at + ahead * reply.stride, width)
-                for index in range(edges[vector], edges[vector + 1]):
-                    prefetch_row(sums, origin + rows[min(index + ahead, stop - 1)] * width, width)
-                    if _is_mine(rows[index], own_share, own_shares):
-                        row_at = origin + rows[index] * width
-                        put_row(sums, row_at, gradient, at, width, _weight(id_weights, index), True)
+        if own_share >= 0:
+            one = np.float32(1)
+            _add_gradients(
+                sums, tile, replies, rows, offsets, id_weights, arena, output, one, own_share, own_shares
+            )
+
+
+@helper
+def _add_gradients(
+    target: Array,
+    tile: Record,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    factor: np.float32,
+    share: int,
+    shares: int,
+) -> None:
+    origin, width, ahead, last = tile.origin, tile.width, rows_ahead(tile.width), len(rows) - 1
+    for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
+        gradient, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+        for vector in range(reply.vectors):
+            at = reply.at + vector * reply.stride
+            prefetch_row(gradient, at + ahead * reply.stride, width)
+            for index in range(edges[vector], edges[vector + 1]):
+                row, soon = rows[index], rows[min(index + ahead, last)]
+                # Another share's row must not be fetched: that would take it out of its own core's cache.
+                soon_at = origin + (soon if _is_mine(soon, share, shares) else row) * width
+                if _is_mine(row, share, shares):
+                    own_factor = factor * _weight(id_weights, index)
+                    put_row(
+                        target, origin + row * width, gradient, at, width, own_factor, True, target, soon_at
+                    )
+                elif _is_mine(soon, share, shares):
+                    prefetch_row(target, soon_at, width)
 
 
 @kernel
@@ -185,7 +279,20 @@ def _apply(
             row, width = tile.first_row + in_tile, tile.width
             if not len(reads) or reads[row]:
                 at = tile.origin + row * width
-                step_row(weights, momenta, squares, row, at, width, sums, at, np.float32(1), rule, in_tile * width)
+                step_row(
+                    weights,
+                    momenta,
+                    squares,
+                    row,
+                    at,
+                    width,
+                    sums,
+                    at,
+                    np.float32(1),
+                    rule,
+                    in_tile * width,
+                    at,
+                )
 
 
 @helper

@@ -7,12 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from coshard import Shard, Workload
 from coshard_torch.backends.numba import NUMBA, kernels
-from coshard_torch.engine.trial import PRIMITIVES, first_difference, run_trial
+from coshard_torch.engine.context import BatchShape
+from coshard_torch.engine.trial import PRIMITIVES, Case, first_difference, run_trial
 from coshard_torch.primitives.backend import REFERENCE
-from tests.support.cases import random_case
+from coshard_torch.primitives.data import Batch
+from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
 from tests.support.devices import ACCELERATOR, needs_accelerator
+from tests.support.layouts import layout
 
 CPU = torch.device("cpu")
 
@@ -76,3 +80,14 @@ def test_the_reference_gives_the_same_on_an_accelerator(device):
     assert [first_difference(random_case(seed), REFERENCE, torch.device(device)) for seed in range(40)] == [
         None
     ] * 40
+
+
+@pytest.mark.parametrize("exchange", ["dense", "unique"])
+def test_buffers_that_are_too_large_for_the_caches_are_written_alike(exchange):
+    described = [{"name": name, "num_embeddings": 500, "embedding_dim": 256} for name in "ab"]
+    layouts = [layout([0], exchange=exchange), layout([0, 1], Shard(0), exchange=exchange)]
+    lengths = torch.arange(20_000) % 7 // 3
+    batch = Batch(torch.arange(int(lengths.sum())) * 7 % 500, lengths)
+    tables = Workload(batch_size=1, tables=[described[0] | {"pooling": "mean"}, described[1]]).tables
+    case = Case(tables, layouts, OPTIMIZERS[0], batch, BatchShape((0, 1), (10_000, 10_000)))
+    assert first_difference(case, NUMBA, CPU) is None

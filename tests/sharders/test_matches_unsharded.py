@@ -57,7 +57,8 @@ def every_named_layout(group, pooling, weighted, optimizer):
     common = {"num_embeddings": 50, "embedding_dim": 16, "pooling_factors": [1, 3.5], "pooling": pooling}
     tables = [{"name": f"t{number}", "weighted": weighted, **common} for number in range(len(layouts))]
     plan = plan_of(tables, layouts, 4, local=2, optimizer=optimizer)
-    assert not mismatches(group, plan, kernel="auto" if optimizer == "adam" else "fbgemm")
+    assert not mismatches(group, plan, kernel="auto")
+    assert optimizer == "adam" or not mismatches(group, plan, kernel="fbgemm")
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

@@ -182,3 +182,6 @@ class Rule(NamedTuple):
 # fp32 has 13 bits more than fp16. The stride is odd and near the golden section, so neighbours' draws differ.
 NOISE_LEVELS = 2**13
 NOISE_STRIDE = 5063
+# The gap between fp16 values is HALF_PRECISION times a value's power of two, and never below SMALLEST_HALF.
+EXPONENT_BITS = 0x7F800000
+HALF_PRECISION, SMALLEST_HALF = 2.0**-10, 2.0**-24

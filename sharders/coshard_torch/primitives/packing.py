@@ -63,7 +63,7 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
         read(
             lengths, starts_of(received["lengths"]), received["lengths"] * chosen, lengths_at, _INTEGERS[size]
         )
-    weights = torch.ones(by_id.total, device=device) if weighted else None
+    weights = torch.ones(by_id.total, dtype=torch.float32, device=device) if weighted else None
     if weights is not None:
         read(weights, received["first_id"], received["ids"] * received["weighted"], weights_at, torch.float32)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from coshard.schedule.stores import Stack
@@ -61,7 +60,7 @@ class Staging(NamedTuple):
                 assemble(sums.view(-1), buffer, pieces)
 
     def collect(self, gradients: Vectors, scatter: Mover) -> Tensor:
-        matrix = torch.empty(len(self.vectors), self.stack.width, device=gradients.arena.device)
+        matrix = gradients.arena.new_empty(len(self.vectors), self.stack.width)
         for buffer, pieces in zip(gradients, self.pieces, strict=True):
             if len(pieces.pieces):
                 scatter(matrix.view(-1), buffer, pieces)

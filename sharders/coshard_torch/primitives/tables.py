@@ -11,7 +11,18 @@ from torch import Tensor
 
 from coshard.schedule.stores import Stack
 from coshard_torch.primitives.assembly import assemble, scatter
-from coshard_torch.primitives.data import NOISE_LEVELS, NOISE_STRIDE, Bags, Records, Rule, Storage, Vectors
+from coshard_torch.primitives.data import (
+    EXPONENT_BITS,
+    HALF_PRECISION,
+    NOISE_LEVELS,
+    NOISE_STRIDE,
+    SMALLEST_HALF,
+    Bags,
+    Records,
+    Rule,
+    Storage,
+    Vectors,
+)
 from coshard_torch.primitives.indexing import (
     Rows,
     Runs,
@@ -24,9 +35,6 @@ from coshard_torch.primitives.indexing import (
 )
 from coshard_torch.primitives.staging import Staging
 
-_EXPONENT_BITS = 0x7F800000
-_HALF_PRECISION, _SMALLEST_HALF = 2**-10, 2**-24
-
 
 def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
     """Writes each vector of the store's replies at its place in `vectors`, in fp32.
@@ -35,7 +43,9 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
     """
     for ids in _ids_by_stack(storage, bags, replies):
         stack = ids.staging.stack
-        sums = torch.zeros(len(ids.staging.vectors), stack.width, device=bags.rows.device)
+        sums = torch.zeros(
+            len(ids.staging.vectors), stack.width, dtype=torch.float32, device=bags.rows.device
+        )
         add_rows(_rows(sums, ids.vector), _rows(matrix_of(storage.weights, stack), ids.row), ids.weights)
         ids.staging.place(sums, vectors, assemble)
 
@@ -59,7 +69,7 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
             range(0, len(firsts), step), map(slice, edges, edges[1:]), strict=False
         ):
             distinct = row.index_select(0, firsts[start : start + step])
-            sums = torch.zeros(len(distinct), stack.width, device=row.device)
+            sums = torch.zeros(len(distinct), stack.width, dtype=torch.float32, device=row.device)
             add_rows(
                 _rows(sums, number[ids_of_chunk] - start),
                 _rows(by_vector, vector[ids_of_chunk]),
@@ -105,8 +115,8 @@ def round_at_random(values: Tensor, first_positions: Tensor, salt: int) -> Tenso
     """To one of the two nearest fp16 values, with chances that keep the mean. `Rule` gives the draws."""
     positions = first_positions.unsqueeze(1) + torch.arange(values.shape[1], device=values.device)
     draws = ((salt + positions * NOISE_STRIDE) & (NOISE_LEVELS - 1)).float() / NOISE_LEVELS
-    power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-    gap = (power_of_two * _HALF_PRECISION).clamp(min=_SMALLEST_HALF)
+    power_of_two = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+    gap = (power_of_two * HALF_PRECISION).clamp(min=SMALLEST_HALF)
     return ((values / gap + draws).floor() * gap).half()
 
 

@@ -78,7 +78,7 @@ class FbgemmStore(Store):
     def _forward(self, staging: Staging, bags: Bags, learns: bool) -> Tensor:
         module, (rows, offsets, weights) = self._modules[staging.stack], staging.bags(bags)
         if not len(rows):
-            return torch.zeros(len(staging.vectors), staging.stack.width, device=rows.device)
+            return rows.new_zeros(len(staging.vectors), staging.stack.width, dtype=torch.float32)
         module.set_learning_rate(self.lr)
         if learns and self.optimizer.has_momenta:
             # fbgemm counts forward calls, evaluation included, and skips steps in which nothing is read.

@@ -18,7 +18,7 @@ class FlatStore(Store):
     def __init__(self, shape: StoreShape, backend: Backend, device: torch.device) -> None:
         super().__init__(shape)
         self._backend = backend
-        buffers = dict.fromkeys(("momenta", "squares"), torch.empty(0, device=device))
+        buffers = dict.fromkeys(("momenta", "squares"), allocate(0, torch.float32, device))
         for state in self.optimizer.states:
             made = allocate(shape.rows if state.per_row else shape.values, torch.float32, device)
             buffers[state.buffer] = made.fill_(self.optimizer.initial_accumulator)

@@ -9,7 +9,7 @@ from torch import Tensor
 from coshard.arrays import starts_of
 from coshard.schedule.stores import StoreShape
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Bags, Records, Vectors, upload
+from coshard_torch.primitives.data import Bags, Records, Vectors, allocate, upload
 from coshard_torch.primitives.staging import Staging
 from coshard_torch.stores.flat import FlatStore
 
@@ -30,7 +30,7 @@ class HostStore(FlatStore):
         if not self.shape.stacks:
             return None
         on_host, (packed, sizes) = _to_host(bags), self._packed(replies)
-        sums = torch.empty(sum(sizes))
+        sums = allocate(sum(sizes), torch.float32, _CPU)
         super().look_up(on_host, packed, Vectors(sums, sums[:0]), learns)
         for stack, part in zip(
             self.shape.stacks, upload(sums.numpy(), replies.device).split(sizes), strict=True
@@ -43,7 +43,7 @@ class HostStore(FlatStore):
         super().update(on_host, self._packed(replies)[0], self._collect(replies, gradients), scale, None)
 
     def sum_gradients(self, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
-        on_host = torch.zeros(len(sums))
+        on_host = torch.zeros_like(sums, device=_CPU)
         super().sum_gradients(
             _to_host(bags), self._packed(replies)[0], self._collect(replies, gradients), on_host
         )

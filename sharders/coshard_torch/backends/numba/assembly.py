@@ -4,7 +4,15 @@ import numpy as np
 from torch import Tensor
 
 from coshard_torch.backends.numba.kernels import Array, Record, floats, helper, kernel, run, shares_for
-from coshard_torch.backends.numba.rows import clear_row, prefetch_row, put_row, rows_ahead
+from coshard_torch.backends.numba.rows import (
+    can_stream,
+    clear_row,
+    prefetch_row,
+    put_row,
+    rows_ahead,
+    stream_row,
+)
+from coshard_torch.backends.numba.simd import finish_streaming
 from coshard_torch.primitives.data import Pieces, Routed
 
 # Pieces lie side by side in the output, so all of them are made for this many rows before the next rows.
@@ -56,13 +64,26 @@ def _move_in_order(
             width, rows = piece.width, range(first, min(first + _ROWS_AT_ONCE, piece.height))
             for term in range(0 if piece.gathers else piece.blocks):
                 block_at, adds = blocks[piece.first_block + term].at, piece.adds or term
+                if forward:
+                    streams = (
+                        piece.blocks == 1 and not adds and can_stream(output, piece.at, piece.stride, width)
+                    )
+                else:
+                    streams = can_stream(arena, block_at, width, width)
                 for row in rows:
                     in_output, in_arena = piece.at + row * piece.stride, block_at + row * width
                     scale, soon = _scale(scales, piece, row), in_output + _ROWS_AHEAD * piece.stride
-                    if forward:
+                    if forward and streams:
+                        stream_row(
+                            output, in_output, arena, in_arena, width, scale, in_arena + _ROWS_AHEAD * width
+                        )
+                    elif forward:
                         put_row(output, in_output, arena, in_arena, width, scale, adds != 0, output, soon)
+                    elif streams:
+                        stream_row(arena, in_arena, output, in_output, width, scale, soon)
                     else:
                         put_row(arena, in_arena, output, in_output, width, scale, False, output, soon)
+    finish_streaming()
 
 
 @kernel
@@ -84,19 +105,25 @@ def _gather(
             continue
         width, layer, own = piece.width, piece.layer * offsets[-1], blocks[piece.first_block :]
         ahead, last = rows_ahead(width), layer + piece.first_id + piece.ids - 1
+        streams = not piece.adds and can_stream(output, piece.at, piece.stride, width)
         for first in range(share * _ROWS_AT_ONCE, piece.height, shares * _ROWS_AT_ONCE):
             for row in range(first, min(first + _ROWS_AT_ONCE, piece.height)):
                 at, adds = piece.at + row * piece.stride, piece.adds != 0
-                for position in _ids_of(offsets, piece, row):
+                ids = _ids_of(offsets, piece, row)
+                for position in ids:
                     entry, soon = layer + position, min(layer + position + ahead, last)
                     if vector[entry] >= 0:
                         source = own[part[entry]].at + vector[entry] * width
                         soon_at = own[part[soon]].at + vector[soon] * width if vector[soon] >= 0 else source
                         factor = _scale(scales, piece, row) * _weight(weights, piece, position)
-                        put_row(output, at, arena, source, width, factor, adds, arena, soon_at)
+                        if streams and ids.stop == ids.start + 1:
+                            stream_row(output, at, arena, source, width, factor, soon_at)
+                        else:
+                            put_row(output, at, arena, source, width, factor, adds, arena, soon_at)
                         adds = True
                 if not adds:
                     clear_row(output, at, width)
+    finish_streaming()
 
 
 @kernel

@@ -24,7 +24,7 @@ Array = NDArray[Any]
 Record = Any
 
 # Waking a thread takes about as long as working through this many values.
-_LEAST_FOR_A_THREAD = 200_000
+_LEAST_FOR_A_THREAD = 500_000
 NO_FLOATS = np.empty(0, dtype=np.float32)
 # Without Numba's runtime, passing an array costs no atomic count of references. Callers allocate instead.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}

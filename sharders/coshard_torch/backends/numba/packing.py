@@ -20,7 +20,7 @@ def pack(routed: Routed, requests: Records, message: Tensor) -> None:
 def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -> Bags:
     rows = np.empty(id_edges[-1], np.int64)
     offsets = np.empty(requests.host["vectors"].sum() + 1, np.int64)
-    weights = torch.empty(len(rows)) if weighted else None
+    weights = message.new_empty(len(rows), dtype=torch.float32) if weighted else None
     offsets[-1] = len(rows)
     run(_unpack, shares_for(len(message)), requests.host, message.numpy(), rows, offsets, floats(weights))
     return Bags(torch.from_numpy(rows), torch.from_numpy(offsets), weights, id_edges)

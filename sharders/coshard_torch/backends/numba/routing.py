@@ -11,8 +11,8 @@ from coshard_torch.backends.numba.kernels import Array, Record, floats, helper, 
 from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.primitives.data import Batch, Lanes, Routed
 
-# Routing an id takes about as long as copying this many values.
-_VALUES_PER_ID = 8
+# Sorting an id takes about as long as copying this many values.
+_VALUES_PER_ID = 16
 
 
 def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
@@ -22,7 +22,7 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     part, vector, rows = np.empty(entries, np.int32), np.empty(entries, np.int32), np.empty(entries, np.int64)
     weights = np.empty(0 if batch.weights is None else entries, np.float32)
     if _add_up(batch.lengths.numpy(), len(ids), offsets):
-        shares = shares_for(len(ids) * _VALUES_PER_ID)
+        shares = shares_for(len(ids) + entries * _VALUES_PER_ID)
         summaries, tables = (
             np.zeros(shares, found.summary.dtype),
             (lanes.lanes.host, found.lanes, found.parts),

@@ -3,9 +3,11 @@
 import numpy as np
 
 from coshard_torch.backends.numba.kernels import Array, helper
-from coshard_torch.backends.numba.simd import LANES, load, prefetch, spread, store
+from coshard_torch.backends.numba.simd import LANES, address, load, prefetch, spread, store, stream
 
 _LINE_BYTES = 64
+# A larger buffer has left the caches before it is read.
+_MOST_CACHED_BYTES = 8 * 2**20
 
 
 @helper
@@ -38,6 +40,24 @@ def put_row(
         if adds:
             values = values + load(target, at + column, width - column)
         store(target, at + column, width - column, values)
+
+
+@helper
+def can_stream(target: Array, at: int, stride: int, width: int) -> bool:
+    """Whether these rows are whole cache lines of a large buffer."""
+    spans = address(target, at) | stride * target.itemsize | width * target.itemsize
+    return spans % _LINE_BYTES == 0 and len(target) * target.itemsize > _MOST_CACHED_BYTES
+
+
+@helper
+def stream_row(
+    target: Array, at: int, source: Array, source_at: int, width: int, factor: np.float32, coming_at: int
+) -> None:
+    """As `put_row`, but the processor does not first read the lines that it is about to overwrite."""
+    factors = spread(factor)
+    for column in range(0, width, LANES):
+        prefetch(source, coming_at + column)
+        stream(target, at + column, load(source, source_at + column, LANES) * factors)
 
 
 @helper

@@ -13,14 +13,18 @@ from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, overload, register_model
 
-from coshard_torch.primitives.data import NOISE_LEVELS, NOISE_STRIDE
+from coshard_torch.primitives.data import (
+    EXPONENT_BITS,
+    HALF_PRECISION,
+    NOISE_LEVELS,
+    NOISE_STRIDE,
+    SMALLEST_HALF,
+)
 
 LANES = 8
 _INT = ir.IntType(32)
 _FLOATS, _HALVES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.HalfType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
-_EXPONENT_BITS = 0x7F800000
-_HALF_PRECISION, _SMALLEST_HALF = 2.0**-10, 2.0**-24
 
 _SIMD = type("Simd", (types.Type,), {"__reduce__": lambda _: "_SIMD", "__module__": __name__})("Simd")
 register_model(type(_SIMD))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
@@ -105,6 +109,24 @@ def store(builder: Any, data: Any, at: Any, left: Any, values: Any) -> None:
             _call(builder, _masked("store", kind), ir.VoidType(), values, pointer, _INT(1), used)
 
 
+@_operation(types.void)
+def stream(builder: Any, data: Any, at: Any, values: Any) -> None:
+    """`stream(array, at, values)` writes past the caches, to an address that is a multiple of 32."""
+    written = builder.store(values, builder.bitcast(builder.gep(data, [at]), _FLOATS.as_pointer()), align=32)
+    written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+
+@_operation(types.void)
+def finish_streaming(builder: Any) -> None:
+    """Other threads are sure to see what was streamed only after this."""
+    builder.fence("seq_cst")
+
+
+@_operation(types.int64)
+def address(builder: Any, data: Any, at: Any) -> Any:
+    return builder.ptrtoint(builder.gep(data, [at]), ir.IntType(64))
+
+
 @_operation(_SIMD)
 def spread(builder: Any, value: Any) -> Any:
     """`spread(number)`, in all eight places."""
@@ -131,10 +153,10 @@ def round_at_random(builder: Any, values: Any, position: Any, salt: Any) -> Any:
     draws = builder.add(_spread(builder, first), _INTS([lane * NOISE_STRIDE for lane in range(LANES)]))
     draws = builder.sitofp(builder.and_(draws, _INTS(NOISE_LEVELS - 1)), _FLOATS)
     power_of_two = builder.bitcast(
-        builder.and_(builder.bitcast(values, _INTS), _INTS(_EXPONENT_BITS)), _FLOATS
+        builder.and_(builder.bitcast(values, _INTS), _INTS(EXPONENT_BITS)), _FLOATS
     )
-    gap = builder.fmul(power_of_two, _FLOATS(_HALF_PRECISION))
-    gap = _call(builder, f"llvm.maxnum.v{LANES}f32", _FLOATS, gap, _FLOATS(_SMALLEST_HALF))
+    gap = builder.fmul(power_of_two, _FLOATS(HALF_PRECISION))
+    gap = _call(builder, f"llvm.maxnum.v{LANES}f32", _FLOATS, gap, _FLOATS(SMALLEST_HALF))
     steps = builder.fadd(builder.fdiv(values, gap), builder.fmul(draws, _FLOATS(1 / NOISE_LEVELS)))
     return builder.fmul(_call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, steps), gap)
 

@@ -14,8 +14,15 @@ from coshard_torch.backends.numba.kernels import (
     shares_for,
 )
 from coshard_torch.backends.numba.optimizer import prefetch_state, step_row
-from coshard_torch.backends.numba.rows import clear_row, prefetch_row, put_row, rows_ahead
-from coshard_torch.backends.numba.simd import prefetch
+from coshard_torch.backends.numba.rows import (
+    can_stream,
+    clear_row,
+    prefetch_row,
+    put_row,
+    rows_ahead,
+    stream_row,
+)
+from coshard_torch.backends.numba.simd import finish_streaming, prefetch
 from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
 
@@ -79,26 +86,26 @@ def _look_up(
 ) -> None:
     last = len(rows) - 1
     for tile in tiles:
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
         origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
-        for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
-            target, edges, stride = (
-                output if reply.in_output else arena,
-                offsets[reply.first_vector :],
-                reply.stride,
-            )
-            for vector in share_of(reply.vectors, share, shares):
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies * (own_share >= 0)]:
+            target, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+            stride, streams = reply.stride, can_stream(target, reply.at, reply.stride, width)
+            for vector in share_of(reply.vectors, own_share, own_shares):
                 at, first, stop = reply.at + vector * stride, edges[vector], edges[vector + 1]
-                if stride != width:
+                is_streamed = streams and stop == first + 1
+                if stride != width and not is_streamed:
                     prefetch_row(target, at + ahead * stride, width)
                 if first == stop:
                     clear_row(target, at, width)
                 for index in range(first, stop):
-                    row_at, soon_at = (
-                        origin + rows[index] * width,
-                        origin + rows[min(index + ahead, last)] * width,
-                    )
-                    factor = _weight(id_weights, index)
-                    put_row(target, at, weights, row_at, width, factor, index > first, weights, soon_at)
+                    source, factor = origin + rows[index] * width, _weight(id_weights, index)
+                    soon_at = origin + rows[min(index + ahead, last)] * width
+                    if is_streamed:
+                        stream_row(target, at, weights, source, width, factor, soon_at)
+                    else:
+                        put_row(target, at, weights, source, width, factor, index > first, weights, soon_at)
+    finish_streaming()
 
 
 @kernel
@@ -132,7 +139,7 @@ def _update(
     is_linear = weights.itemsize == 4 and not (rule.has_squares or rule.l2_decay or rule.weights_kept != 1)
     for tile in tiles:
         first, stop = _ids_of(tile, replies, offsets)
-        own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
         if own_share < 0:
             continue
         if is_linear and stop - first <= tile.rows:
@@ -220,8 +227,7 @@ def _sum_gradients(
     shares: int,
 ) -> None:
     for tile in tiles:
-        first, stop = _ids_of(tile, replies, offsets)
-        own_share, own_shares = _turn(tiles, replies, offsets, first, stop, share, shares)
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
         if own_share >= 0:
             one = np.float32(1)
             _add_gradients(
@@ -303,15 +309,27 @@ def _ids_of(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
 
 @helper
 def _turn(
-    tiles: Array, replies: Array, offsets: Array, first: int, stop: int, share: int, shares: int
+    tiles: Array, tile: Record, replies: Array, offsets: Array, share: int, shares: int
 ) -> tuple[int, int]:
-    """Which of how many shares of a tile's rows falls to this share of the store. -1 is none of them."""
-    begin, end = _ids_of(tiles[0], replies, offsets)[0], _ids_of(tiles[-1], replies, offsets)[1]
-    if first == stop:
-        return -1, 1
-    if (stop - first) * shares > _SMALL_TILE * (end - begin):
+    """Which of how many shares of a tile's work falls to this share of the store. -1 is none of them."""
+    before, size = _work_before(tile, replies, offsets)
+    begin, (end, last_size) = (
+        _work_before(tiles[0], replies, offsets)[0],
+        _work_before(tiles[-1], replies, offsets),
+    )
+    total = end + last_size - begin
+    if size * shares >= _SMALL_TILE * total:
         return share, shares
-    return 0 if ((first + stop) // 2 - begin) * shares // (end - begin) == share else -1, 1
+    # Neighbours are alike in width and cost, so runs of them are dealt out in turn.
+    return 0 if int((before - begin) * shares / (_SMALL_TILE * total)) % shares == share else -1, 1
+
+
+@helper
+def _work_before(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
+    """The ids and vectors of all earlier tiles, and then the tile's own."""
+    first, stop = _ids_of(tile, replies, offsets)
+    first_vector, last = replies[tile.first_reply].first_vector, replies[tile.first_reply + tile.replies - 1]
+    return first + first_vector, stop - first + last.first_vector + last.vectors - first_vector
 
 
 @helper

@@ -9,6 +9,9 @@ pytest_plugins = ["pytester"]
 # Ranks talk on loopback, and share the cores.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
+# Without an accelerator, Triton's kernels run in its interpreter. It reads this when it is first imported.
+if "accelerator" not in sys.argv:
+    os.environ["TRITON_INTERPRET"] = "1"
 # For the server that ranks are forked from, which does not inherit pytest's path.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])

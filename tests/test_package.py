@@ -21,7 +21,7 @@ LAYERS = {
     "profile schedule cost search candidates plan calibration report cli "
     "pytest_plugin __main__ __init__",
     "sharders/coshard_torch": "upstream primitives comm backends stores engine resharding tensors sharding "
-    "planning checkpoint training train verify calibrate __init__",
+    "planning checkpoint training train verify calibrate selftest __init__",
 }
 
 

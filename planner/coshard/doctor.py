@@ -9,7 +9,7 @@ import ctypes
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -20,6 +20,9 @@ _PACKAGES = ("torch", "torchrec", _CUDA_FBGEMM, _CPU_FBGEMM)
 # torchrec's other requirements, which installing it with --no-deps leaves out, and the CPU back end's.
 _SUPPORT = ("numba", "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
 _IMPORT_SECONDS = 180
+# PyPI's CUDA builds of fbgemm have code for sm_80 and later, and none for a V100 or a T4.
+_OLDEST_GPU = (8, 0)
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ def examine() -> Report:
         *(f"{name} {versions.get(name, 'is not installed')}" for name in _PACKAGES),
     ]
     lines.append(f"NVIDIA driver {'found' if has_driver else 'not found'}")
+    lines += gpu_notes(_gpu_capabilities() if has_driver else [])
     found = list(faults(versions, has_driver)) or list(_import_faults())
     if not found:
         return Report([*lines, "ok: planning and training are ready"], [])
@@ -65,6 +69,16 @@ def faults(versions: Mapping[str, str], has_driver: bool) -> Iterator[str]:
             yield f"{name} {versions[name]} does not match torch {versions['torch']}, which needs {wanted}"
 
 
+def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:
+    """No command mends this, and a build from source may be installed already, so it is no fault."""
+    return [
+        f"warning: a GPU here is sm_{major}{minor}, and the cuda extra has no build for a V100 (sm_70) or "
+        "anything else before sm_80; build torch and fbgemm for it from source, or train on newer GPUs"
+        for major, minor in sorted(set(capabilities))
+        if (major, minor) < _OLDEST_GPU
+    ]
+
+
 def remedy(versions: Mapping[str, str], has_driver: bool) -> list[list[str]]:
     """The commands that leave a matching set, keeping the installed torch if it is supported."""
     pip, torch = [sys.executable, "-m", "pip"], _release(versions.get("torch", ""))
@@ -84,6 +98,18 @@ def has_nvidia_driver() -> bool:
         return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
     except OSError:
         return False
+
+
+def _gpu_capabilities() -> list[tuple[int, int]]:
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+
+    def attribute(name: int, device: int) -> int:
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), name, device)
+        return value.value
+
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    return [(attribute(_CAPABILITY_MAJOR, n), attribute(_CAPABILITY_MINOR, n)) for n in range(count.value)]
 
 
 def _suitable_build(versions: Mapping[str, str], has_driver: bool) -> str:

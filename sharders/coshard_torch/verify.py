@@ -11,7 +11,11 @@ from coshard.plan.model import Plan
 from coshard.plan.shrink import shrink_plan
 from coshard.report.blocks import Grid, Line
 from coshard_torch.comm.agreement import together
+from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
+from coshard_torch.engine.real_ids import misrouted
+from coshard_torch.engine.start_up import checked_backend
+from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.training import job
 from coshard_torch.training.comparison import STEPS, compare
 from coshard_torch.training.model import with_module_names
@@ -44,7 +48,8 @@ def verify(
         small = with_module_names(shrink_plan(loaded, max_rows))
         names = dict(zip(small.tables, loaded.tables, strict=True))
         found = compare(small, group, batch_size, seed)
-        failed = [names[each.table] for each in found if not each.passes]
+        lost = _misrouted(loaded, group)
+        failed = [names[each.table] for each in found if not each.passes or lost[names[each.table]]]
         if group.rank == 0:
             rows = [
                 [
@@ -52,14 +57,15 @@ def verify(
                     f"{m.outputs:.1e}",
                     f"{m.weights:.1e}",
                     f"{m.tolerance:.0e}",
-                    "ok" if m.passes else "MISMATCH",
+                    str(lost[names[m.table]]),
+                    "MISMATCH" if names[m.table] in failed else "ok",
                 ]
                 for m in found
             ]
             verdict = "does not match" if failed else "matches"
             show_blocks(
                 [
-                    Grid(["table", ">outputs", ">weights", ">allowed", "result"], rows),
+                    Grid(["table", ">outputs", ">weights", ">allowed", ">misrouted ids", "result"], rows),
                     Line(f"The plan {verdict} the unsharded model over {STEPS} steps on {group.size} ranks."),
                 ]
             )
@@ -68,6 +74,19 @@ def verify(
         group.barrier()
         if failed:
             raise CoshardError(f"{plan}: differs from the unsharded model in {', '.join(failed[:10])}")
+
+
+def _misrouted(plan: Plan, group: Group) -> dict[str, int]:
+    """For each table at its true size, how many ids the worst rank's device sends to another row."""
+    tables = list(plan.tables.values())
+    backend = checked_backend(group, group.device, "auto", tables[:1], [OptimizerSpec()])
+    mine = [
+        misrouted(table, plan.layouts[table.name], backend, group.device)[0]
+        if plan.target == "coshard"
+        else 0
+        for table in tables
+    ]
+    return dict(zip(plan.tables, map(max, zip(*group.all_gather_data(mine), strict=True)), strict=True))
 
 
 if __name__ == "__main__":

@@ -218,10 +218,11 @@ def test_rec_sdk_gets_one_type_for_all_tables_unless_mixing_is_asked_for():
     assert mixed["small"] == {"sharding_types": ["data_parallel"], "compute_kernels": ["dense"]}
 
 
-@pytest.mark.parametrize(("latency", "collectives"), [(0, 6), (5, 4)])
+@pytest.mark.parametrize(("latency", "collectives"), [(0, 5), (5, 4)])
 def test_extra_collectives_are_left_out_when_their_latency_outweighs_them(latency, collectives):
     hardware = HardwareProfile.preset("h100").model_copy(update={"latency": latency})
-    plan = planned([table(100, 64, 20), table(10**9, 64, 100, "large")], hardware=hardware)
+    small = table(100, 64, 20, constraints={"exchanges": "dense"})
+    plan = planned([small, table(10**9, 64, 100, "large")], hardware=hardware)
     assert plan.estimate.collectives == collectives
 
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from coshard import Shard, Workload
+from coshard import Mesh, Shard, Workload
+from coshard.placement.layout import Layout, Region
 from coshard_torch.backends.numba import NUMBA, kernels
 from coshard_torch.engine.context import BatchShape
 from coshard_torch.engine.trial import PRIMITIVES, Case, first_difference, run_trial
 from coshard_torch.primitives.backend import REFERENCE
 from coshard_torch.primitives.data import Batch
+from coshard_torch.primitives.indexing import Rows
 from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
 from tests.support.devices import ACCELERATOR, needs_accelerator
@@ -91,3 +93,26 @@ def test_buffers_that_are_too_large_for_the_caches_are_written_alike(exchange):
     tables = Workload(batch_size=1, tables=[described[0] | {"pooling": "mean"}, described[1]]).tables
     case = Case(tables, layouts, OPTIMIZERS[0], batch, BatchShape((0, 1), (10_000, 10_000)))
     assert first_difference(case, NUMBA, CPU) is None
+
+
+def test_one_odd_band_does_not_make_the_reference_move_the_others_in_small_slices(monkeypatch):
+    tables = Workload(
+        batch_size=1, tables=[{"name": f"t{n}", "num_embeddings": 9, "embedding_dim": 128} for n in range(9)]
+    ).tables
+    bands = Layout(
+        tuple(Region(Mesh([0]), columns=columns) for columns in (range(44), range(44, 128))), "unique"
+    )
+    batch = Batch(torch.arange(9).repeat(9), torch.ones(81, dtype=torch.int64))
+    case = Case(
+        tables,
+        [bands, *[layout([0], exchange="unique")] * 8],
+        OPTIMIZERS[0],
+        batch,
+        BatchShape(tuple(range(9)), (9,) * 9),
+    )
+    grains, numbers = set(), Rows.slice_numbers
+    monkeypatch.setattr(
+        Rows, "slice_numbers", lambda rows, at: grains.add((rows.width, rows.grain)) or numbers(rows, at)
+    )
+    run_trial(case, REFERENCE, CPU)
+    assert {grain for width, grain in grains if width == 128} == {128}

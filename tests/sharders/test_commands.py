@@ -11,6 +11,7 @@ from coshard import Workload
 from coshard.topology.files import read_topology
 from coshard_torch import load_checkpoint
 from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.vectors import Training
 from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.comparison import compare
 from coshard_torch.training.loop import auc
@@ -121,7 +122,7 @@ def test_verify_shrinks_a_plan_that_is_too_large_for_the_machine(tmp_path):
 
 def with_a_wrong_gradient(group):
     look_up = Engine.look_up
-    Engine.look_up = lambda self, work, scale: look_up(self, work, 1.01 * scale)
+    Engine.look_up = lambda self, ids, training: look_up(self, ids, Training(1.01 * training.gradient_scale))
     return [each.passes for each in compare(random_plan(random.Random(0), 2), group, batch_size=7)]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torchrec
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, comm_ops
 from torchrec.optim import RowWiseAdagrad
 from torchrec.streamable import Pipelineable
@@ -291,17 +291,7 @@ def refusals(group):
         "has no feature 'shared'",
         features=torchrec.KeyedJaggedTensor(["a"], torch.tensor([1]), lengths=torch.tensor([1])),
     )
-    keys, ids, lengths = ["a", "shared"], torch.tensor([1, 2, 3]), torch.tensor([1, 1, 1])
-    refused(
-        "variable batch size per feature",
-        features=torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths, stride_per_key_per_rank=[[1], [2]]),
-    )
-    weighted = Model()
-    weighted.sparse = torchrec.EmbeddingBagCollection(
-        weighted.sparse.embedding_bag_configs(), is_weighted=True
-    )
-    learned = torchrec.KeyedJaggedTensor(keys, ids, torch.ones(3, requires_grad=True), torch.tensor([2, 1]))
-    refused("gradients through per-sample weights", weighted, learned)
+    refused("output_dtype INT8 is not supported", fused_params={"output_dtype": SparseType.INT8})
 
 
 def test_what_is_not_supported_is_refused_by_name():

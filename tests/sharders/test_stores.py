@@ -8,8 +8,10 @@ from coshard import InputError, Mesh, Workload
 from coshard.placement.layout import Layout, Region
 from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.alone import Alone
+from coshard_torch.engine.autograd import PendingOutput
 from coshard_torch.engine.context import BatchShape, Settings
 from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.vectors import Training
 from coshard_torch.primitives.data import Batch
 from coshard_torch.stores.initial import fill_uniform
 from coshard_torch.stores.optimizer import OptimizerSpec
@@ -53,7 +55,7 @@ class OneTable:
             for each in (ids, lengths, torch.ones(len(ids)) if scales is None else scales)
         )
         received = self._engine.send_counts(Batch(*given), BatchShape((0,), (len(lengths),))).wait().wait()
-        return self._engine.look_up(received).wait().cpu()
+        return PendingOutput(self._engine, received, Training(), {}).wait().cpu()
 
 
 @pytest.mark.parametrize("device", ANY_DEVICE)

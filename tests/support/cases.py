@@ -22,7 +22,7 @@ OPTIMIZERS = [
 ]
 
 
-def random_case(seed, most_bags=12, tables=4):
+def random_case(seed, most_bags=12, tables=4, most_rows=40_000, longest=300):
     """Features share keys, keys go unread, bags vary by key, and ids may be out of range or all missing."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     kind = rng.choice(["bags", "bags", "weighted", "sequences"])
@@ -38,7 +38,9 @@ def random_case(seed, most_bags=12, tables=4):
             "data_type": rng.choice(["fp32", "fp16"]),
         }
         described = random_table(rng, f"t{number}", **common | fixed())
-        return described | {"num_embeddings": min(described["num_embeddings"], rng.choice([300, 40_000]))}
+        return described | {
+            "num_embeddings": min(described["num_embeddings"], rng.choice([300, most_rows]), most_rows)
+        }
 
     described = [table(number) for number in range(tables)]
     layouts = [random_layout(rng, each, 8) for each in described]
@@ -54,7 +56,7 @@ def random_case(seed, most_bags=12, tables=4):
         )
         lengths.append(torch.randint(rng.choice([1, 2, 4, 9]), (count,), generator=generator))
         if count and rng.random() < 0.04:
-            lengths[-1][0] = 300
+            lengths[-1][0] = longest
         draws = torch.rand(int(lengths[-1].sum()), generator=generator) ** rng.choice([1, 6])
         ids.append((draws * limit * (1.3 if drops_bad_ids else 0.999)).long() - int(drops_bad_ids))
     ids = torch.cat(ids)

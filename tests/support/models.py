@@ -55,7 +55,7 @@ class Model(nn.Module):
 def sharded(model, layouts, group, tables=TABLES, local=None, **options):
     sharders = coshard_torch.sharders(**options)
     plan = coshard_torch.sharding_plan(plan_of(tables, layouts, group.size, local), model, sharders)
-    return DistributedModelParallel(model, plan=plan, sharders=sharders)
+    return DistributedModelParallel(model, device=group.device, plan=plan, sharders=sharders)
 
 
 def under_stock_sharders(model, plan):
@@ -94,14 +94,15 @@ def train(model, group, steps, total=12, optimizers=()):
     """On this rank's share of a global batch, or on all of it if there is no group."""
     size, rank = (group.size, group.rank) if group else (1, 0)
     for step in steps:
-        (loss_of(model(bags_of(range(total)[rank::size], step))) * size).backward()
+        features = bags_of(range(total)[rank::size], step)
+        (loss_of(model(features.to(group.device) if group else features)) * size).backward()
         take_step(optimizers)
 
 
 def whole(value, group):
     """A state dict's value as one tensor on every rank."""
     if not hasattr(value, "local_shards"):
-        return value.detach().clone()
+        return value.detach().to("cpu", copy=True)
     shape = (*value.size(), 1)[:2]
     source = from_state_value(value, shape, [range(1)] if value.ndim == 1 else None, group)
     result = torch.zeros(value.size(), dtype=value.dtype)

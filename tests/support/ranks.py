@@ -30,11 +30,36 @@ def run_ranks(world_size, function, *args, **options):
     return outcomes
 
 
-def outcomes_of(world_size, function, *args, local=None, metered=False, timeout=60, deadline=240, silent=()):
-    """Each rank's result or `RankError`. Ranks in `silent` are expected never to answer."""
+def outcomes_of(
+    world_size,
+    function,
+    *args,
+    local=None,
+    metered=False,
+    standin=None,
+    backend="",
+    timeout=60,
+    deadline=240,
+    silent=(),
+):
+    """Each rank's result or `RankError`. Ranks in `silent` are expected never to answer.
+
+    With `standin`, the options of `standin.install`, the ranks run on that device.
+    """
+    if backend == "":
+        backend = "coshard_metered" if metered else "gloo" if standin is None else "cpu:gloo,npu:hccl"
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(world_size)]
-        job = world_size, local or world_size, metered, timeout, Path(folder) / "store", function, args
+        job = (
+            world_size,
+            local or world_size,
+            backend,
+            standin,
+            timeout,
+            Path(folder) / "store",
+            function,
+            args,
+        )
         ranks = [
             _context.Process(target=_rank, args=(rank, pipes[rank][1], *job)) for rank in range(world_size)
         ]
@@ -59,14 +84,16 @@ def _answer(pipe, end):
         return RankError("Death", "", "the rank died")
 
 
-def _rank(rank, pipe, world_size, local, metered, timeout, store, function, args):
+def _rank(rank, pipe, world_size, local, backend, standin, timeout, store, function, args):
     import torch.distributed as dist
 
     from coshard_torch import comm
+    from tests.support.standin import install
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % local), LOCAL_WORLD_SIZE=str(local))
     try:
-        backend = comm.METERED_BACKEND if metered else "gloo"
+        if standin is not None:
+            install(**standin)
         patience = timedelta(seconds=timeout)
         dist.init_process_group(backend, f"file://{store}", patience, world_size, rank)
         result = function(comm.world(), *args)

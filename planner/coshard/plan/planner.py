@@ -82,21 +82,28 @@ def search(blank: Plan) -> Plan:
 
 
 def _with_less_overhead(best: Plan) -> Plan:
-    """The search prices tables one by one, so it cannot see the collectives that copies and host reductions
-    add once for all. Where those count, it runs again without such layouts.
+    """The search prices tables one by one, so it cannot see the collectives that a kind of layout adds once
+    for all. Where those count, it runs again with only single copies, and with only full replicas.
     """
-    least_ms = _least_fixed_ms(best)
-    is_noticeable = best.estimate.fixed_ms - least_ms > _NOTICEABLE_OVERHEAD * best.step_ms
-    if not (is_noticeable and any(map(_adds_collectives, best.layouts.values()))):
-        return best
-    try:
-        space = make_space(best, lambda recipe: recipe.copies == 1 and recipe.reduction == "flat")
-    except InputError:
-        return best  # The constraints ask for those layouts.
-    if Relaxation(space.problem).bound().ms + least_ms >= best.step_ms * (1 - _NOTICEABLE_OVERHEAD):
-        return best
-    plainer = replace(best, layouts=space.layouts(solve(space.problem).choices))
-    return plainer if _fits(plainer) and plainer.step_ms < best.step_ms else best
+    least_ms, everyone = _least_fixed_ms(best), best.world_size
+    plainer_ways: list[tuple[Keep, bool]] = [
+        (
+            lambda recipe: recipe.copies == 1 and recipe.reduction == "flat",
+            any(map(_adds_collectives, best.layouts.values())),
+        ),
+        (lambda recipe: recipe.copies == everyone, best.estimate.collectives > fewest_collectives(everyone)),
+    ]
+    for keep, would_save in plainer_ways:
+        if not would_save or best.estimate.fixed_ms - least_ms <= _NOTICEABLE_OVERHEAD * best.step_ms:
+            continue
+        try:
+            space = make_space(best, keep)
+        except InputError:
+            continue  # The constraints ask for other layouts.
+        if Relaxation(space.problem).bound().ms + least_ms < best.step_ms * (1 - _NOTICEABLE_OVERHEAD):
+            plainer = replace(best, layouts=space.layouts(solve(space.problem).choices))
+            best = plainer if _fits(plainer) and plainer.step_ms < best.step_ms else best
+    return best
 
 
 def _adds_collectives(layout: Layout) -> bool:

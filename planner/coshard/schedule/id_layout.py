@@ -96,6 +96,11 @@ class IdLayouts:
         sent["at"], received["at"] = message.sent_at, message.received_at
         return IdLayout(message, sent, received, id_edges)
 
+    def weights_message(self, layout: IdLayout) -> Message:
+        """One float for each weight that was sent."""
+        sent, received = (each["ids"] * each["weighted"] for each in (layout.sent, layout.received))
+        return self._channel.lay_out(sent, received)
+
 
 def _bytes(requests: RecordArray) -> Ints:
     each_id = requests["id_bytes"] + WEIGHT_BYTES * requests["weighted"]

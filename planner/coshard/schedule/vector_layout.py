@@ -72,7 +72,7 @@ class VectorLayouts:
         self._routing, self._pooled, self._drops_bad_ids = routing, tables[0].pooled, drops_bad_ids
         pieces, slots, served, rank = routing.pieces, routing.slots, routing.served, routing.rank
         features = [table for table in tables for _ in table.pooling_factors]
-        self._dims = np.array([table.embedding_dim for table in features])
+        self.dims = np.array([table.embedding_dim for table in features])
         self._feature = routing.lanes["feature"][pieces.lane]
         self.lane_of_feature = np.unique(routing.lanes["feature"], return_index=True)[1]
         self._is_mean = np.array([table.pooling == "mean" for table in features])[self._feature]
@@ -116,9 +116,9 @@ class VectorLayouts:
         pieces, slots, served = self._routing.pieces, self._routing.slots, self._routing.served
         heights = (lanes["bags"] if self._pooled else counts.own.lanes["ids"])[self.lane_of_feature]
         if side_by_side:
-            corner, stride = starts_of(self._dims), np.full(len(self._feature), self._dims.sum())
+            corner, stride = starts_of(self.dims), np.full(len(self._feature), self.dims.sum())
         else:
-            corner, stride = starts_of(heights * self._dims), self._dims[self._feature]
+            corner, stride = starts_of(heights * self.dims), self.dims[self._feature]
         at = corner[self._feature] + pieces.column
 
         vectors, width = counts.served["vectors"], self._slot_width[served.slot]
@@ -144,7 +144,7 @@ class VectorLayouts:
         assembled["at"], assembled["stride"], assembled["height"] = at, stride, heights[self._feature]
         blocks = records(BLOCK, len(arriving), at=message.received_at, vectors=block_vectors)
         output = Assembly(assembled[self._blocks > 0], blocks)
-        size = int(heights @ self._dims)
+        size = int(heights @ self.dims)
         return VectorLayout(message, relay, replies, output, heights, size, bool(pieces.overlaps.any()))
 
     def _pieces(self, lanes: RecordArray, counts: Counts, total_bags: int) -> RecordArray:

@@ -27,10 +27,15 @@ EXCHANGE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Flag(IntFlag):
-    """What a reader found wrong with its batch. Every rank learns of it, so that all stop together."""
+    """What a reader has to tell every rank, so that all of them stop together, or all do the same extra
+    work.
+    """
 
     BAD_ID = 1
     BAD_LENGTHS = 2
+    REFUSED = 4  # The batch has some other fault, and was not routed.
+    LEARNS_WEIGHTS = 8  # The ids' weights need their gradients.
+    WROTE_COPIES = 16  # Someone may have written into replicated tiles, so the copies must be made equal.
 
 
 def narrowest(largest: int) -> int:

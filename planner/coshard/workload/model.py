@@ -68,6 +68,9 @@ class Table(Model):
     access: Access | None = None
     constraints: Constraints = Constraints()
     optimizer: OptimizerField | None = Field(default=None, description="if it is not the workload's")
+    dense_kernel: Flag = Field(
+        default=False, description="it is replicated, and trained by the dense model's optimizer"
+    )
     target: TargetField | None = Field(default=None, description="if it is not the plan's")
     module: str | None = Field(
         default=None, description="the path of the table's collection within the model"
@@ -84,6 +87,8 @@ class Table(Model):
                 )
         if self.weighted and self.pooling != "sum":
             raise PlacedError(("weighted",), "per-sample weights need the pooling 'sum'")
+        if self.dense_kernel and self.constraints.layouts not in (("replicated",), ("data_parallel",)):
+            raise PlacedError(("dense_kernel",), "it needs the table's own constraint layouts: [replicated]")
         return self
 
     @property

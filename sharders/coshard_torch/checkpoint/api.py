@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +17,25 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.nn.parallel import DistributedDataParallel
 
 from coshard.errors import CoshardError, InputError
 from coshard.files.text import StrPath
 from coshard_torch.checkpoint import folder
-from coshard_torch.checkpoint.entries import model_entries, on_every_rank, parameter_states
+from coshard_torch.checkpoint.entries import model_entries, on_every_rank, state_entries
 from coshard_torch.checkpoint.folder import FileRecord, Manifest
 from coshard_torch.checkpoint.loading import Loading, Saved
+from coshard_torch.checkpoint.optimizers import listed, parameter_states, tell_of_loading
+from coshard_torch.checkpoint.output_order import changed_orders, keep_orders, output_orders
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
+from coshard_torch.sharding.modules import ShardedCollection
+from coshard_torch.upstream.torch import LazyShardedTensor
+from coshard_torch.upstream.torchrec import process_group_of
+
+# The entries are flat already, and an optimizer's lists have to come back whole.
+_AS_GIVEN: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
+_NEARLY_FULL_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,10 +56,11 @@ def save_checkpoint(
 ) -> Path:
     """Adds a checkpoint to `directory`, whole or not at all, and keeps the newest `keep`.
 
-    Every rank calls it, and all must see the directory. The tables' own optimizers are found in the
-    model; `optimizers` are the others, one or a list. `extra` is JSON data to get back on loading.
+    Every rank of the model's group calls it, and all must see the directory. The tables' own optimizers are
+    found in the model; `optimizers` are the others, one or any list or dict of them. `extra` is JSON data to
+    get back on loading.
     """
-    root, group = Path(directory), _job()
+    root, group = Path(directory), _group_of(model)
     rank, size = (group.rank, group.size) if group else (0, 1)
     try:
         extra = json.loads(json.dumps(dict(extra or {}), allow_nan=False))
@@ -54,62 +68,101 @@ def save_checkpoint(
         raise InputError(f"extra must be JSON data: {error}") from None
     if keep < 1 or step < 0:
         raise InputError(f"keep must be at least 1 and step at least 0, not {keep} and {step}")
-    together(group, lambda: folder.begin(root) if rank == 0 else None)
-    entries = model_entries(model.state_dict())
-    for state in parameter_states(model, _listed(optimizers)):
-        entries.update(state.entries({}))
-    with _reporting(root):
-        dcp.save({key: entry.value for key, entry in entries.items()}, checkpoint_id=root / folder.DRAFT)
-
-    def record_share() -> dict[str, Any]:
-        return {
-            path.name: folder.record(path).to_data()
-            for path in sorted((root / folder.DRAFT).iterdir())[rank::size]
-        }
-
-    share = together(group, record_share)
-    files = {
-        name: FileRecord(**data)
-        for each in (group.all_gather_data(share) if group else [share])
-        for name, data in each.items()
-    }
-    manifest = Manifest(
-        format="coshard-checkpoint", version=Manifest.format_version, step=step, extra=extra, files=files
-    )
-    name = together(group, lambda: folder.commit(root, manifest, keep) if rank == 0 else None)
-    return root / str(group.broadcast_data(name) if group else name)
+    states = parameter_states(model, listed(optimizers))
+    with _as_sharded_tensors(model):
+        entries = model_entries(model.state_dict())
+        for state in states:
+            entries.update(state_entries(state, {}))
+    draft = root / _on_rank_0(group, lambda: folder.begin(root))
+    try:
+        with _reporting(root):
+            values = {key: entry.value for key, entry in entries.items()}
+            dcp.save(
+                values, checkpoint_id=draft, planner=dcp.DefaultSavePlanner(**_AS_GIVEN), **_among(group)
+            )
+        share = together(
+            group,
+            lambda: {
+                path.name: folder.record(path).to_data() for path in sorted(draft.iterdir())[rank::size]
+            },
+        )
+        shares = group.all_gather_data(share) if group else [share]
+        manifest = Manifest(
+            format="coshard-checkpoint",
+            version=Manifest.format_version,
+            step=step,
+            extra=extra,
+            files={name: FileRecord(**data) for each in shares for name, data in each.items()},
+            output_order=output_orders(model),
+        )
+        return root / _on_rank_0(group, lambda: folder.commit(draft, manifest, keep))
+    finally:
+        if rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def load_checkpoint(
-    directory: StrPath, model: nn.Module, optimizers: Any = (), *, grow: bool = False
+    directory: StrPath,
+    model: nn.Module,
+    optimizers: Any = (),
+    *,
+    grow: bool = False,
+    keep_output_order: bool = False,
+    required: bool = False,
 ) -> Restored | None:
     """Loads the newest checkpoint in `directory`, or the one that it is. None if there is none yet.
 
     The plan and the world size need not be those that saved it, and it may be a plain
     `torch.distributed.checkpoint` folder. With `grow`, the model may have more rows and more tables.
     A checkpoint that is damaged or does not suit the model is refused before anything is changed.
+    With `keep_output_order`, each `KeyedTensor` keeps the order of keys that it had when it was saved.
+    With `required`, it is an error if nothing has been saved.
     """
-    group = _job()
+    group, optimizers = _group_of(model), listed(optimizers)
     found = together(group, lambda: folder.locate(Path(directory)))
     if group and len(set(group.all_gather_data(found and found.name))) > 1:
         raise InputError(f"{directory}: the ranks see different checkpoints there; use a shared folder")
+    if found is None and required:
+        raise InputError(f"{directory}: no checkpoint has been saved there; check the path")
     if found is None:
         return None
     path: Path = found
     manifest = together(group, lambda: _verified(path, group))
     saved = together(group, lambda: Saved(path))
-    state_dict = model.state_dict()
-    entries = model_entries(state_dict)
-    for state in parameter_states(model, _listed(optimizers)):
-        entries.update(state.entries(saved.not_yet_made(state)))
+    with _as_sharded_tensors(model):
+        state_dict = model.state_dict()
+        entries = model_entries(state_dict)
+        for state in parameter_states(model, optimizers):
+            entries.update(state_entries(state, saved.not_yet_made(state)))
+    # Ranks make the shards of some tables together, which must not be left to a step that can fail on one.
+    for entry in entries.values():
+        if isinstance(entry.value, LazyShardedTensor):
+            entry.value.local_shards()
     if group:
         entries = on_every_rank(entries, group)
     restored = Restored(path, manifest.step, manifest.extra) if manifest else Restored(path, 0, {})
     with _reporting(path):
         loading = together(group, lambda: Loading(saved, entries, group, grow, restored.step))
-        dcp.load(loading.targets, checkpoint_id=path)
+        dcp.load(
+            loading.targets, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(**_AS_GIVEN), **_among(group)
+        )
         loading.finish()
     model.load_state_dict(state_dict)
+    tell_of_loading(optimizers)
+    if manifest is None:
+        message = (
+            f"{path}: it has no {folder.MANIFEST}, so its files were not checked, and its step is taken as 0"
+        )
+        warnings.warn(message, stacklevel=2)
+    elif keep_output_order:
+        keep_orders(model, manifest.output_order)
+    elif changed := changed_orders(model, manifest.output_order):
+        warnings.warn(
+            f"{path}: the output of {', '.join(changed)} has its keys in another order than when this was "
+            "saved. If the model uses values() and not the keys, it now predicts wrongly; "
+            "pass keep_output_order=True",
+            stacklevel=2,
+        )
     return restored
 
 
@@ -133,13 +186,66 @@ def _reporting(path: Path) -> Iterator[None]:
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items(), key=lambda failure: failure[0])
         raise CoshardError(
-            f"{path}: rank {rank} failed: {cause}. No earlier checkpoint was changed"
+            f"{path}: rank {rank} failed: {_why(cause, path)}. No earlier checkpoint was changed"
         ) from None
 
 
-def _job() -> Group | None:
-    return Group() if dist.is_initialized() else None
+def _why(error: BaseException, path: Path) -> str:
+    """When a write fails, torch reports only that its archive has the wrong length."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if is_full or (cause is None and path.exists() and shutil.disk_usage(path).free < _NEARLY_FULL_BYTES):
+        detail = getattr(cause, "strerror", "No space left on device")
+        return f"the disk has no room for the checkpoint ({detail}); free some, or save elsewhere"
+    return str(cause or error)
 
 
-def _listed(optimizers: Any) -> Sequence[Any]:
-    return optimizers if isinstance(optimizers, Sequence) else [optimizers]
+@contextmanager
+def _as_sharded_tensors(model: nn.Module) -> Iterator[None]:
+    """Takes in earlier writes, and has our collections give `ShardedTensor`s whatever `output_dtensor`
+    says.
+    """
+    meshes = {
+        each.states: each.states.device_mesh
+        for each in _modules(model)
+        if isinstance(each, ShardedCollection)
+    }
+    try:
+        for states in meshes:
+            states.settle()
+            states.device_mesh = None
+        yield
+    finally:
+        for states, mesh in meshes.items():
+            states.device_mesh = mesh
+
+
+def _group_of(model: nn.Module) -> Group | None:
+    """The ranks that share the model. If it does not say, they are all ranks of the job."""
+    if not dist.is_initialized():
+        return None
+    for module in _modules(model):
+        if isinstance(module, ShardedCollection):
+            return module.states.engine.group
+        found = (
+            module.process_group if isinstance(module, DistributedDataParallel) else process_group_of(module)
+        )
+        if found is not None:
+            return Group(found)
+    return Group()
+
+
+def _modules(model: nn.Module) -> Iterator[nn.Module]:
+    """`DistributedModelParallel.named_modules` leaves itself out."""
+    return chain([model], model.modules())
+
+
+def _among(group: Group | None) -> dict[str, Any]:
+    return {"process_group": group.process_group} if group else {}
+
+
+def _on_rank_0(group: Group | None, action: Callable[[], str]) -> str:
+    name = together(group, lambda: action() if group is None or group.rank == 0 else "")
+    return str(group.broadcast_data(name) if group else name)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
+import uuid
 import zlib
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,9 +21,12 @@ from coshard.files.text import write_text
 
 MANIFEST = "coshard.json"
 TORCH_METADATA = ".metadata"
-DRAFT = ".coshard-saving"
+# A draft is named for the number that it is to get, and for its job: ".coshard-saving-7-1f3a...".
+_DRAFT = re.compile(r"\.coshard-saving(?:-(\d+)-\w+)?")
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 _READ_BYTES = 16 * 1024**2
+# For each folder, the newest number that this process has saved there, or found when it loaded.
+_newest_seen: dict[Path, int] = {}
 
 
 class FileRecord(Model):
@@ -36,6 +42,9 @@ class Manifest(Model):
     step: Annotated[int, Field(ge=0)]
     extra: dict[str, Any]
     files: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FileRecord]
+    output_order: dict[str, list[str]] = Field(
+        default={}, description="by the path of each collection of bags"
+    )
 
     @classmethod
     def read(cls, checkpoint: Path) -> Manifest:
@@ -44,47 +53,98 @@ class Manifest(Model):
 
 def numbered(folder: Path) -> list[Path]:
     """Oldest first."""
-    matches = (_NUMBERED.fullmatch(entry.name) for entry in folder.iterdir()) if folder.is_dir() else ()
+    matches = (_NUMBERED.fullmatch(entry.name) for entry in _entries(folder))
     return [folder / match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
 
 
 def locate(path: Path) -> Path | None:
     """The checkpoint that `path` is, or the newest in it. None if nothing has been saved there."""
-    if (path / MANIFEST).is_file() or (path / TORCH_METADATA).is_file():
-        return path
-    if found := numbered(path):
-        if not (found[-1] / MANIFEST).is_file():
-            raise InputError(f"{found[-1]}: {MANIFEST} is missing; {remedy(found[-1])}")
-        return found[-1]
-    if path.exists() and (not path.is_dir() or {e.name for e in path.iterdir()} - {DRAFT, "lost+found"}):
-        raise InputError(f"{path}: not a checkpoint, and not empty; name another folder")
-    return None
+    found = _checkpoint_at(path)
+    if found is None and not path.exists():
+        others = [each.name for each in numbered(path.parent)]
+        is_like_one = get_close_matches(path.name, others) or (others and path.name.isdigit())
+        if is_like_one or _NUMBERED.fullmatch(path.name):
+            there = f"{path.parent} has {', '.join(others)}" if others else "check the path"
+            raise InputError(f"{path}: there is no such checkpoint, and it may have been pruned; {there}")
+    if found is not None and _NUMBERED.fullmatch(found.name):
+        if not (found / MANIFEST).is_file():
+            raise InputError(f"{found}: {MANIFEST} is missing; {remedy(found)}")
+        _newest_seen[found.parent.resolve()] = _newest(found.parent)
+    return found
 
 
 def require_room(folder: Path) -> None:
-    if locate(folder) == folder:
+    if _checkpoint_at(folder) == folder:
         raise InputError(
             f"{folder}: this is one checkpoint, not a folder for Coshard's; save to another folder"
         )
 
 
-def begin(folder: Path) -> None:
+def begin(folder: Path) -> str:
+    """Makes a draft that is this job's alone, and gives its name."""
     require_room(folder)
-    shutil.rmtree(folder / DRAFT, ignore_errors=True)
-    (folder / DRAFT).mkdir(parents=True)
+    if _newest(folder) > _newest_seen.get(folder.resolve(), math.inf):
+        raise _another_job(folder)
+    draft = folder / f".coshard-saving-{_newest(folder) + 1}-{uuid.uuid4().hex}"
+    draft.mkdir(parents=True)
+    return draft.name
 
 
-def commit(folder: Path, manifest: Manifest, keep: int) -> str:
+def commit(draft: Path, manifest: Manifest, keep: int) -> str:
+    folder, number = draft.parent, _number_of_draft(draft)
     older = numbered(folder)
-    number = int(older[-1].name.removeprefix("checkpoint-")) + 1 if older else 1
-    write_text(folder / DRAFT / MANIFEST, format_json(manifest.model_dump(mode="json"), depth=2) + "\n")
-    _sync(folder / DRAFT)
-    final = (folder / DRAFT).rename(folder / f"checkpoint-{number:06}")
+    write_text(draft / MANIFEST, format_json(manifest.model_dump(mode="json"), depth=2) + "\n")
+    _sync(draft)
+    if _newest(folder) >= number:
+        raise _another_job(folder)
+    try:
+        final = draft.rename(folder / f"checkpoint-{number:06}")
+    except OSError as error:
+        # Of two jobs that passed the check together, only one can have the name.
+        raise _another_job(folder) if _newest(folder) >= number else error from None
+    _newest_seen[folder.resolve()] = number
     _sync(folder)
     for stale in older[: max(0, len(older) + 1 - keep)]:
         # Renamed first, so that half of one is never taken for a checkpoint.
-        shutil.rmtree(stale.rename(folder / DRAFT))
+        stale.rename(folder / f".coshard-saving-{number}-{uuid.uuid4().hex}")
+    for entry in list(folder.iterdir()):
+        if _DRAFT.fullmatch(entry.name) and _number_of_draft(entry) <= number:
+            shutil.rmtree(entry, ignore_errors=True)
     return final.name
+
+
+def _checkpoint_at(path: Path) -> Path | None:
+    if (path / MANIFEST).is_file() or (path / TORCH_METADATA).is_file():
+        return path
+    if found := numbered(path):
+        return found[-1]
+    is_ours = (
+        _DRAFT.fullmatch(e.name) or _NUMBERED.fullmatch(e.name) or e.name == "lost+found"
+        for e in _entries(path)
+    )
+    if path.is_file() or not all(is_ours):
+        raise InputError(f"{path}: not a checkpoint, and not empty; name another folder")
+    return None
+
+
+def _entries(folder: Path) -> list[Path]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def _newest(folder: Path) -> int:
+    return max((int(each.name.removeprefix("checkpoint-")) for each in numbered(folder)), default=0)
+
+
+def _number_of_draft(draft: Path) -> int:
+    match = _DRAFT.fullmatch(draft.name)
+    return int(match[1]) if match and match[1] else 0
+
+
+def _another_job(folder: Path) -> InputError:
+    return InputError(
+        f"{folder}: another job has saved {numbered(folder)[-1].name} here since this one last saved "
+        "or loaded; give each job a folder of its own. Nothing was changed"
+    )
 
 
 def record(path: Path) -> FileRecord:

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import FileSystemReader
+from torchrec.optim.fused import FusedOptimizer
 
 from coshard.errors import InputError
 from coshard.placement.layout import TableShape
 from coshard.schedule.groups import even_runs
 from coshard.schedule.transfers import Block
-from coshard_torch.checkpoint.entries import MODEL, OPTIMIZER, Entry, ParameterState, state_key, table_name
+from coshard_torch.checkpoint.entries import Entry
 from coshard_torch.checkpoint.folder import remedy
+from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OPTIMIZER, state_key, table_name
+from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.comm.group import Group
 from coshard_torch.resharding.sharded_tensors import (
     bands_between,
@@ -63,16 +66,38 @@ class Saved:
         prefix = f"{OPTIMIZER}{parameter}."
         return [key.removeprefix(prefix) for key in self.own_key if key.startswith(prefix)]
 
-    def not_yet_made(self, state: ParameterState) -> dict[str, Tensor]:
+    def not_yet_made(self, state: ParameterState) -> dict[str, Any]:
         """Room for the saved state that the optimizer would make at its first step."""
-        if state.live or (table_name(state.name) and not state.is_adam()):
-            return {}
-        names = ["step", "exp_avg", "exp_avg_sq"] if state.is_adam() else self.states_of(state.name)
-        if not any(state_key(state.name, name) in self.own_key for name in names):
-            return {}
+        names, table = self.states_of(state.name), table_name(state.name)
+        if table:
+            if isinstance(state.optimizer, FusedOptimizer) or (state.live and not state.is_adam()):
+                return {}
+            names = [name.removeprefix(f"{table}.") for name in names]
+            # That is TorchRec's name for the state of several optimizers, and only Adam makes its own late.
+            names = [
+                name for name in names if name != "momentum1" and (name != "exp_avg_sq" or state.is_adam())
+            ]
+        if state.is_adam() and self.states_of(state.name):
+            names = ["step", "exp_avg", "exp_avg_sq", *names]
         return {
-            name: torch.zeros(()) if name == "step" else torch.zeros_like(state.parameter) for name in names
+            name: self._room(state, name)
+            for name in names
+            if name not in state.live or state.live[name] is None
         }
+
+    def _room(self, state: ParameterState, name: str) -> Any:
+        described, parameter = self._described.get(state_key(state.name, name)), state.parameter
+        if described is not None and not hasattr(described, "size"):
+            return 0
+        size = described.size if described else () if name == "step" else parameter.shape
+        dtype = described.properties.dtype if described else torch.float32
+        if (size == parameter.shape and name != "step") or (table_name(state.name) and len(size) == 2):
+            return torch.zeros_like(parameter, dtype=dtype)
+        # torch keeps its counters on the CPU, unless a step has to run on the device alone.
+        on_device = (
+            name not in ("step", "mu_product") or state.group.get("capturable") or state.group.get("fused")
+        )
+        return torch.zeros(size, dtype=dtype, device=parameter.device if on_device else "cpu")
 
     def refusal(self, fault: str) -> InputError:
         return InputError(f"{self.path}: {fault}. Nothing was changed")
@@ -102,7 +127,7 @@ class Loading:
             if entry.commit and key in self._saved.own_key:
                 in_place = isinstance(entry.value, Tensor)
                 entry.commit(entry.value if in_place else self.targets[self._saved.own_key[key]])
-            elif entry.commit and key.endswith(".step"):
+            elif entry.commit and entry.table and key.endswith(".step"):
                 entry.commit(entry.value.fill_(self._step) if isinstance(entry.value, Tensor) else self._step)
         for note in dict.fromkeys(self._notes):
             warnings.warn(f"{self._saved.path}: {note}", stacklevel=3)
@@ -126,10 +151,17 @@ class Loading:
 
     def _excuse_absence(self, key: str, entry: Entry) -> None:
         has_state = any(saved.startswith(OPTIMIZER) for saved in self._saved.own_key)
+        owner = key.removeprefix(OPTIMIZER).rpartition(".")[0]
         if self._grow and entry.table and entry.table not in self._saved.own_key:
             self._notes.append(f"{entry.table} is new, and keeps its first values")
         elif key.startswith(OPTIMIZER) and not has_state:
             self._notes.append("it has no optimizer state, so the optimizers start afresh")
+        elif (
+            key.startswith(OPTIMIZER)
+            and not entry.table
+            and (IN_GROUP in key or not self._saved.states_of(owner))
+        ):
+            self._notes.append(f"it has no optimizer state for {owner}, which keeps what it has")
         elif key.endswith(".step") and entry.table:
             if state_key(entry.table.removeprefix(MODEL), "exp_avg_sq") in self._entries:
                 self._notes.append(f"it has no step count for Adam on {entry.table}, so {self._step} is used")
@@ -188,9 +220,8 @@ class Loading:
                 if rows
                 for band in bands[0] or [range(old[1])]
             ]
-            landing = to_state_value(
-                Stored.allocate(blocks, target, group.rank, group.device), old, group, group.device
-            )
+            home = next((tensor.device for tensor in target.local.values()), torch.device("cpu"))
+            landing = to_state_value(Stored.allocate(blocks, target, group.rank, home), old, group, home)
         self._conversions.append((from_state_value(landing, old, bands[0], group), target, group is not None))
         return landing
 

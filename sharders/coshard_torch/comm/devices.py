@@ -1,10 +1,11 @@
 """Kinds of device. Each is a `Device` under the entry point group `coshard.devices`, ours included."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -14,19 +15,30 @@ from coshard.topology.topology import DEVICE_ENTRY_POINTS, check_device
 
 @dataclass(frozen=True)
 class Device:
-    """`select` makes a local rank's device the current one, and returns it."""
+    """`select` makes a local rank's device the current one, and returns it.
+
+    `primitives` may give the device's own versions of some primitives, by name. Their arguments are internal
+    and can change, so they are checked against the references at every start.
+    """
 
     backend: str
     select: Callable[[int], torch.device]
+    primitives: Callable[[], Mapping[str, Callable[..., Any]]] | None = None
 
 
 def load_device(name: str) -> Device:
     check_device(name)
+    if (device := plugged_in(name)) is None:
+        raise InputError(f"the device {name!r} is not registered; install Coshard with pip")
+    return device
+
+
+def plugged_in(name: str) -> Device | None:
     for entry in entry_points(group=DEVICE_ENTRY_POINTS, name=name):
         if isinstance(device := entry.load(), Device):
             return device
         raise InputError(f"the entry point {entry.value} must be a coshard_torch.comm.Device")
-    raise InputError(f"the device {name!r} is not registered; install Coshard with pip")
+    return None
 
 
 def detect_device() -> str:

@@ -236,9 +236,12 @@ def _op(name: str) -> Any:
 
 
 def _device_of(process_group: Any) -> torch.device:
-    """Where small control tensors must be: on the accelerator if the back end takes nothing else."""
-    backend = str(dist.get_backend(process_group))
-    for name, kind in (("nccl", "cuda"), ("hccl", "npu")):
-        if name in backend:
+    """Where small control tensors go: on the accelerator, if the group has a back end that is made for one.
+
+    The group's own name does not tell: it is "undefined" if torch was left to choose.
+    """
+    for pair in dist.get_backend_config(process_group).split(","):
+        kind, _, backend = pair.partition(":")
+        if kind != "cpu" and backend not in ("gloo", "mpi") and torch.get_device_module(kind).is_available():
             return torch.device(kind, torch.get_device_module(kind).current_device())
     return torch.device("cpu")

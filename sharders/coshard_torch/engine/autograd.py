@@ -6,62 +6,91 @@ backward   (updates) ◀─ _Sent ◀─ ... dense model ... ◀─ _Received �
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from coshard.errors import CoshardError
-from coshard_torch.engine.vectors import OutputExchange
+from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.ids import ReceivedIds
+from coshard_torch.engine.vectors import OutputExchange, Training
+from coshard_torch.upstream.torch import graph_is_retained
 
 
 class PendingOutput:
-    """`anchor` is any tensor that needs a gradient.
+    """A lookup whose backward pass updates the tables, if gradients are enabled.
 
-    Without one, autograd would not call the backward pass.
+    `external` has, by number, the weights of the tables that take a gradient in place of an update.
     """
 
-    def __init__(self, exchange: OutputExchange, anchor: Tensor, shape: tuple[int, ...]) -> None:
-        self._exchange, self._shape = exchange, shape
-        self.heights = exchange.layout.host.heights
-        self._token = _send(exchange, anchor) if torch.is_grad_enabled() else None
+    def __init__(
+        self, engine: Engine, received: ReceivedIds, training: Training, external: Mapping[int, Tensor]
+    ) -> None:
+        is_trained = torch.is_grad_enabled()
+        self.exchange = engine.look_up(received, training if is_trained else None)
+        self._step = _Step(engine, self.exchange, list(external))
+        inputs = engine.anchor, received.asked.batch.weights, *external.values()
+        self._token = _send(self._step, *inputs) if is_trained else None
 
     def wait(self) -> Tensor:
-        if self._token is None:
-            return self._exchange.finish_forward().view(self._shape)
-        return _receive(self._exchange, self._shape, self._token)
+        return self.exchange.finish_forward() if self._token is None else _receive(self._step, self._token)
+
+
+class _Step:
+    """What the two nodes share."""
+
+    def __init__(self, engine: Engine, exchange: OutputExchange, external: list[int]) -> None:
+        self._engine, self.exchange, self._external = engine, exchange, external
+
+    def start_backward(self, gradient: Tensor) -> None:
+        if self._engine.successor:
+            # The tables have moved since the lookup. The output's layout has not, so the gradient still fits.
+            self._engine = self._engine.latest()
+            self.exchange = self._engine.look_up(self.exchange.received, self.exchange.training)
+            self.exchange.finish_forward()
+        self.exchange.start_backward(gradient)
+
+    def finish_backward(self) -> tuple[Tensor | None, ...]:
+        found = self.exchange.finish_backward()
+        return None, found.weights, *map(found.tables.get, self._external)
 
 
 class _Sent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: OutputExchange, anchor: Tensor) -> Tensor:
-        ctx.exchange = exchange
+    def forward(ctx: Any, step: _Step, anchor: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.step = step
         return anchor.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[None, None]:
-        exchange, ctx.exchange = ctx.exchange, None
-        exchange.finish_backward()
-        return None, None
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_step_of(ctx).finish_backward()
 
 
 class _Received(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: OutputExchange, shape: tuple[int, ...], token: Tensor) -> Tensor:
-        ctx.exchange = exchange
+    def forward(ctx: Any, step: _Step, token: Tensor) -> Tensor:
+        ctx.step = step
         # Detached, it is no view, so the model may change it in place.
-        return exchange.finish_forward().view(shape).detach()
+        return step.exchange.finish_forward().detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
-        exchange, ctx.exchange = ctx.exchange, None
-        if exchange is None:
-            raise CoshardError(
-                "the tables are updated during backward, so it can run only once for each lookup"
-            )
-        exchange.start_backward(gradients[0].detach().contiguous().view(-1))
-        return None, None, gradients[0].new_empty(0)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
+        _step_of(ctx).start_backward(gradients[0].detach())
+        return None, gradients[0].new_empty(0)
+
+
+def _step_of(ctx: Any) -> _Step:
+    """A node lets go of the step's ids as autograd lets go of saved tensors."""
+    step: _Step | None = ctx.step
+    if step is None:
+        raise CoshardError(
+            "this lookup's backward pass has run already; to run it twice, pass retain_graph=True"
+        )
+    if not graph_is_retained():
+        ctx.step = None
+    return step
 
 
 _send: Callable[..., Tensor] = _Sent.apply

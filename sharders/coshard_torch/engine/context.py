@@ -17,8 +17,11 @@ from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
 from coshard.workload.model import ExchangeDtype, Table
 from coshard_torch.backends.choice import KernelName
 from coshard_torch.comm.group import Group
+from coshard_torch.engine.transport import Codecs
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Lanes, Pieces, Records, upload
+from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.stores.store import DTYPES
 
 AllReduce = Literal["native", "ring"]
 # A training batch, an evaluation batch, and the last batch of each.
@@ -31,6 +34,7 @@ class Settings:
     bad_ids: Literal["raise", "ignore"] = "raise"
     all_reduce: AllReduce = "native"
     exchange_dtype: ExchangeDtype = "fp32"
+    codecs: Codecs | None = None
 
 
 class BatchShape(NamedTuple):
@@ -46,6 +50,7 @@ class StepContext:
     def __init__(
         self,
         tables: Sequence[Table],
+        optimizers: Sequence[OptimizerSpec],
         routing: Routing,
         group: Group,
         device: torch.device,
@@ -63,6 +68,11 @@ class StepContext:
         self.has_means = any(table.pooling == "mean" for table in tables)
         self.drops_bad_ids = settings.bad_ids == "ignore"
         self.backend = backend
+        limits = np.repeat(
+            [each.max_gradient for each in optimizers], [len(t.pooling_factors) for t in tables]
+        )
+        self.gradient_limits = limits if np.isfinite(limits).any() else None
+        self.codecs = settings.codecs or Codecs.of_type(DTYPES[settings.exchange_dtype])
         self.header = Header(routing)
         self.header_gather = upload(self.header.gather, device)
         self.id_layouts = IdLayouts(routing, self.weighted)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 
 from coshard.placement.layout import Layout
 from coshard.schedule.routing import build_routing
+from coshard.schedule.wire import Flag
 from coshard.workload.model import Table
 from coshard_torch.comm.group import Group
-from coshard_torch.engine.autograd import PendingOutput
 from coshard_torch.engine.context import BatchShape, Settings, StepContext
-from coshard_torch.engine.ids import CountsInFlight, ReceivedIds
+from coshard_torch.engine.ids import NO_FLAGS, CountsInFlight, ReceivedIds
 from coshard_torch.engine.replicas import Replicas
-from coshard_torch.engine.vectors import OutputExchange
+from coshard_torch.engine.vectors import OutputExchange, Training
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Batch
 from coshard_torch.stores.choice import make_store
@@ -46,27 +47,43 @@ class Engine:
             local_world_size,
             settings.bad_ids == "ignore",
         )
-        self.context = context = StepContext(tables, self.routing, group, device, settings, backend)
+        self.context = StepContext(tables, optimizers, self.routing, group, device, settings, backend)
         self.stores = [make_store(shape, settings.kernel, backend, device) for shape in self.routing.stores]
-        self._replicas = Replicas(context, self.stores)
-        self._total_width = sum(table.embedding_dim * len(table.pooling_factors) for table in tables)
-        self._anchor = torch.empty(0, device=device, requires_grad=True)
+        self._replicas: dict[tuple[bool, ...], Replicas] = {}
+        # Without an input that needs a gradient, autograd would not call the backward pass.
+        self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        self.successor: Engine | None = None
 
-    def send_counts(self, batch: Batch, shape: BatchShape) -> CountsInFlight:
-        return CountsInFlight(self.context, batch, shape)
+    def latest(self) -> Engine:
+        """The engine that has the tables now. Resharding hands them to a successor."""
+        return self.successor.latest() if self.successor else self
 
-    def look_up(self, received: ReceivedIds, gradient_scale: float = 1.0) -> PendingOutput:
-        """Its backward pass updates the tables, with gradients times `gradient_scale`.
+    def send_counts(self, batch: Batch, shape: BatchShape, flags: Flag = NO_FLAGS) -> CountsInFlight:
+        return CountsInFlight(self.context, batch, shape, flags)
 
-        The output is `[id, dim]` for sequences, feature after feature. For bags it is `[sample, all dims]`,
-        unless features differ in their numbers of bags: then it is flat, with each one's `[bag, dim]` in
-        turn.
+    def send_refusal(self, refusal: str) -> CountsInFlight:
+        """In place of `send_counts`, on a rank whose batch cannot be read, so that no other rank is left
+        waiting.
         """
-        exchange = OutputExchange(self.context, self.stores, self._replicas, received, gradient_scale)
-        layout = exchange.layout.host
-        shape: tuple[int, ...] = (layout.output_size,)
-        if not self.context.pooled:
-            shape = int(layout.heights.sum()), self.tables[0].embedding_dim
-        elif received.shaped.side_by_side:
-            shape = int(layout.heights[0]), self._total_width
-        return PendingOutput(exchange, self._anchor, shape)
+        nothing = torch.empty(0, dtype=torch.int64, device=self.device)
+        shape = BatchShape((0,) * len(self.context.vector_layouts.dims), (0,))
+        return CountsInFlight(self.context, Batch(nothing, nothing), shape, refusal=refusal)
+
+    def current(self, received: ReceivedIds) -> ReceivedIds:
+        """Ids that were routed before a reshard went to the old holders, so they are routed again."""
+        asked = received.asked
+        return (
+            received
+            if asked.context is self.context
+            else self.send_counts(asked.batch, asked.shape).wait().wait()
+        )
+
+    def look_up(self, received: ReceivedIds, training: Training | None = None) -> OutputExchange:
+        """Without `training` there can be no backward pass."""
+        replicas = None
+        if training is not None:
+            is_summed = tuple(s.sums_gradients and not s.shape.tables <= training.frozen for s in self.stores)
+            if is_summed not in self._replicas:
+                self._replicas[is_summed] = Replicas(self.context, list(compress(self.stores, is_summed)))
+            replicas = self._replicas[is_summed]
+        return OutputExchange(self.current(received), self.stores, training or Training(), replicas)

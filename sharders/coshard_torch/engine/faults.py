@@ -16,15 +16,17 @@ class IdOutOfRangeError(CoshardError, IndexError):
     """A batch has an id that its table lacks. Every rank raises it, before any row is trained."""
 
 
-def bad_lengths(batch: Batch, group: Group) -> InputError:
+def malformed(batch: Batch, refusal: str, group: Group) -> InputError:
     """Every rank calls this, and gets the same error."""
-    lengths, found = batch.lengths.cpu().numpy(), None
-    if (lengths < 0).any():
-        found = f"a negative length, {lengths.min()}"
-    elif lengths.sum() != len(batch.ids):
-        found = f"{len(batch.ids):,} ids, and lengths that add up to {lengths.sum():,}"
-    rank, message = _first(found, group)
-    return InputError(f"the batch on rank {rank} has {message}; mend its lengths or offsets")
+    lengths = batch.lengths.cpu().numpy()
+    if not refusal and (lengths < 0).any():
+        refusal = f"has a negative length, {lengths.min()}; mend its lengths or offsets"
+    elif not refusal and lengths.sum() != len(batch.ids):
+        refusal = (
+            f"has {len(batch.ids):,} ids, and lengths that add up to {lengths.sum():,}; mend one of them"
+        )
+    rank, message = _first(refusal, group)
+    return InputError(f"on rank {rank}, the batch {message}")
 
 
 def bad_id(batch: Batch, lanes: RecordArray, tables: Sequence[Table], group: Group) -> IdOutOfRangeError:

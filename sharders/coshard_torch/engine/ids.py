@@ -3,73 +3,107 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from coshard.errors import InputError
 from coshard.schedule.header import Counts
-from coshard.schedule.wire import Flag
+from coshard.schedule.id_layout import IdLayout
+from coshard.schedule.wire import SUMMARY, Flag
 from coshard_torch.engine import faults
 from coshard_torch.engine.context import BatchShape, Shaped, StepContext
 from coshard_torch.engine.transport import InFlight
 from coshard_torch.primitives.data import Bags, Batch, Records, Routed
 
-_MOST_ENTRIES = 2**31 - 1
+NO_FLAGS = Flag(0)
+_FLAGS_WORD = (SUMMARY.names or ()).index("flags")
+_MOST_ENTRIES = 2**31 - 2**23
+
+
+class Asked(NamedTuple):
+    """What a reader asked, and under which plan. The batch's weights may need a gradient.
+
+    If they do, `positions` says where in the batch each of the sorted weights came from.
+    """
+
+    context: StepContext
+    batch: Batch
+    shape: BatchShape
+    shaped: Shaped
+    positions: Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
 class ReceivedIds:
-    """What this rank was asked, in `bags`, and what it remembers of its own batch, in `routed`."""
+    """What this rank was asked, in `bags`, and what it remembers of its own batch. `flags` are all ranks'."""
 
-    shaped: Shaped
+    asked: Asked
     routed: Routed
     counts: Counts
+    flags: Flag
+    layout: IdLayout
     bags: Bags
 
     def record_stream(self, stream: torch.Stream) -> None:
         """TorchRec's pipelines route ids on another stream than the one that uses them."""
-        for each in (*self.routed.batch, *self.routed, *self.bags):
+        for each in (*self.routed.batch, *self.routed, *self.bags, self.asked.positions):
             if isinstance(each, Tensor) and not each.is_cpu:
                 each.record_stream(stream)
 
 
 class CountsInFlight:
-    """The batch is routed, and the header of its counts is on its way. The host has not waited."""
+    """The batch is routed, and the header of its counts is on its way. The host has not waited.
 
-    def __init__(self, context: StepContext, batch: Batch, shape: BatchShape) -> None:
-        self._context, self._shaped = context, context.shaped(shape)
-        header, lanes = context.header, self._shaped.lanes
-        if max(len(batch.ids) * max(lanes.layers, 1), lanes.sorted_lengths) > _MOST_ENTRIES:
-            raise InputError(f"a batch of {len(batch.ids):,} ids is too large to route; use a smaller batch")
+    With a `refusal`, which says what is wrong with this rank's batch, every rank raises in `wait`.
+    """
+
+    def __init__(
+        self, context: StepContext, batch: Batch, shape: BatchShape, flags: Flag = NO_FLAGS, refusal: str = ""
+    ) -> None:
+        header, shaped = context.header, context.shaped(shape)
+        if max(len(batch.ids) * max(shaped.lanes.layers, 1), shaped.lanes.sorted_lengths) > _MOST_ENTRIES:
+            refusal = f"has {len(batch.ids):,} ids, which are too many to route; use a smaller batch"
+        self._refusal = refusal
         self._words = torch.zeros(header.message.stop, dtype=torch.int64, device=context.device)
-        tally = self._words[: header.tally_words]
-        self._routed = context.backend.route(batch, lanes, tally)
+        tally, positions = self._words[: header.tally_words], None
+        if refusal:
+            flags |= Flag.REFUSED
+        elif batch.weights is not None and batch.weights.requires_grad:
+            flags |= Flag.LEARNS_WEIGHTS
+            self._routed, positions = _route_with_positions(context, batch, shaped, tally)
+        else:
+            self._routed = context.backend.route(batch, shaped.lanes, tally)
+        if flags:
+            tally[_FLAGS_WORD : _FLAGS_WORD + 1].bitwise_or_(int(flags))
+        self._asked = Asked(context, batch, shape, shaped, positions)
         headers = self._words[header.tally_words : header.message.incoming.start]
         torch.index_select(tally, 0, context.header_gather, out=headers)
         travels = context.routing.collectives.header
         self._in_flight = InFlight(context.group, self._words, header.message) if travels else None
 
     def wait(self) -> IdsInFlight:
-        context, batch = self._context, self._routed.batch
+        context, batch = self._asked.context, self._asked.batch
         if self._in_flight:
             self._in_flight.wait()
         # HOST WAIT, the only one of a step: the sizes of all later messages come back in this copy.
         counts = context.header.unpack(self._words.cpu().numpy())
-        flags = set(counts.summaries["flags"].tolist()) - {0}
-        if any(each & Flag.BAD_LENGTHS for each in flags):
-            raise faults.bad_lengths(batch, context.group)
-        if any(each & Flag.BAD_ID for each in flags) and not context.drops_bad_ids:
-            raise faults.bad_id(batch, self._shaped.lanes.lanes.host, context.tables, context.group)
-        return IdsInFlight(context, self._shaped, self._routed, counts)
+        flags = Flag(reduce(or_, counts.summaries["flags"].tolist()))
+        if Flag.REFUSED in flags or Flag.BAD_LENGTHS in flags:
+            raise faults.malformed(batch, self._refusal, context.group)
+        if Flag.BAD_ID in flags and not context.drops_bad_ids:
+            raise faults.bad_id(batch, self._asked.shaped.lanes.lanes.host, context.tables, context.group)
+        return IdsInFlight(self._asked, self._routed, counts, flags)
 
 
 class IdsInFlight:
     """The requests are packed, and on their way."""
 
-    def __init__(self, context: StepContext, shaped: Shaped, routed: Routed, counts: Counts) -> None:
-        self._context, self._shaped, self._counts = context, shaped, counts
-        self._layout = layout = context.id_layouts.lay_out(shaped.requests, counts)
+    def __init__(self, asked: Asked, routed: Routed, counts: Counts, flags: Flag) -> None:
+        self._asked, self._counts, self._flags, context = asked, counts, flags, asked.context
+        self._layout = layout = context.id_layouts.lay_out(asked.shaped.requests, counts)
         self._message = torch.empty(layout.message.stop, dtype=torch.uint8, device=context.device)
         context.backend.pack(routed, Records(layout.sent, context.device), self._message)
         # What was sorted has been sent, and need not be kept until the backward pass.
@@ -78,9 +112,25 @@ class IdsInFlight:
         self._in_flight = InFlight(context.group, self._message, layout.message) if travels else None
 
     def wait(self) -> ReceivedIds:
-        context, layout = self._context, self._layout
+        context, layout = self._asked.context, self._layout
         if self._in_flight:
             self._in_flight.wait()
         requests = Records(layout.received, context.device)
         bags = context.backend.unpack(self._message, requests, layout.id_edges, context.weighted)
-        return ReceivedIds(self._shaped, self._routed, self._counts, bags)
+        return ReceivedIds(self._asked, self._routed, self._counts, self._flags, layout, bags)
+
+
+def _route_with_positions(
+    context: StepContext, batch: Batch, shaped: Shaped, tally: Tensor
+) -> tuple[Routed, Tensor]:
+    """Routing only moves weights, so it can be given the bits of each id's position in their place."""
+    assert batch.weights is not None
+    weights, numbers = (
+        batch.weights.detach(),
+        torch.arange(len(batch.ids), dtype=torch.int32, device=context.device),
+    )
+    routed = context.backend.route(batch._replace(weights=numbers.view(torch.float32)), shaped.lanes, tally)
+    assert routed.weights is not None
+    # Places that no part uses hold anything.
+    positions = routed.weights.view(torch.int32).clamp(0, max(len(weights) - 1, 0)).long()
+    return routed._replace(batch=batch._replace(weights=weights), weights=weights[positions]), positions

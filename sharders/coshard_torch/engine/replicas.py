@@ -20,23 +20,18 @@ from coshard_torch.stores.store import Store
 
 
 class Replicas:
-    """The stores that have copies and are trained. Those that every rank holds come first in the buffer."""
+    """Stores whose dense gradients are summed. Those that every rank holds come first in the buffer."""
 
     def __init__(self, context: StepContext, stores: Sequence[Store]) -> None:
         self.context = context
-        on_all, on_some = (
-            [
-                s
-                for s in stores
-                if isinstance(s, FlatStore) and s.shape.key.copies == copies and not s.optimizer.frozen
-            ]
-            for copies in ("all", "some")
-        )
+        flat = [store for store in stores if isinstance(store, FlatStore)]
+        on_some = [store for store in flat if store.shape.key.copies == "some"]
+        on_all = [store for store in flat if store not in on_some]
         self.stores = on_all + on_some
         self.spans = dense_gradients(
             [s.shape for s in self.stores], [s.optimizer.needs_rows_read for s in self.stores]
         )
-        self.size_on_all = self.spans[len(on_all) - 1].reads.stop if on_all else 0
+        self.size_on_all = self.spans[len(on_all) - 1].reads.stop if on_all and context.group.size > 1 else 0
         self._groups = None
         if on_some:
             group = context.group
@@ -75,8 +70,8 @@ class SumsInFlight:
     def __init__(self, replicas: Replicas, dense: Tensor, all_reduce: Pending[Tensor] | None) -> None:
         self._replicas, self._dense, self._all_reduce = replicas, dense, all_reduce
 
-    def apply(self, scale: float) -> None:
-        """Waits for the sums, and takes the step on every copy."""
+    def apply(self, scale: float) -> dict[int, Tensor]:
+        """Waits for the sums, and takes the step on every copy. Gives the gradients of external tables."""
         replicas, dense = self._replicas, self._dense
         if self._all_reduce:
             self._all_reduce.wait()
@@ -85,5 +80,16 @@ class SumsInFlight:
                 dense[: replicas.size_on_all], replicas.context.group
             )
         replicas.sum_in_groups(dense)
+        handed_on: dict[int, Tensor] = {}
         for store, span in zip(replicas.stores, replicas.spans, strict=True):
-            store.apply(dense[span.values], dense[span.reads], scale)
+            if not store.optimizer.external:
+                store.apply(dense[span.values], dense[span.reads], scale)
+                continue
+            tiles = store.shape.tiles
+            sums = (dense[span.values] * scale).to(store.storage.weights.dtype)
+            parts = sums.split((tiles["rows"] * tiles["width"]).tolist())
+            handed_on |= {
+                held.table: part.view(held.tile.height, -1)
+                for held, part in zip(store.shape.held, parts, strict=True)
+            }
+        return handed_on

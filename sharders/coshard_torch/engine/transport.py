@@ -1,32 +1,112 @@
-"""Sends the outgoing slice of a buffer, and receives into its incoming slice."""
+"""Sends the outgoing slice of a buffer, and receives into its incoming slice, in any format for the trip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from coshard.schedule.channel import Message
 from coshard_torch.comm.group import Group
 
 
-class InFlight:
-    """An all-to-all under way.
+class Codec(Protocol):
+    """Turns fp32 values into what travels. `sizes` are the numbers of values for each rank."""
 
-    With a `wire` type other than the buffer's, values are converted for the trip.
+    def encode(self, values: Tensor, sizes: Sequence[int]) -> Tensor: ...
+
+    def decode(self, encoded: Tensor, sizes: Sequence[int]) -> Tensor: ...
+
+    def encoded_size(self, size: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class Cast:
+    dtype: torch.dtype
+
+    def encode(self, values: Tensor, sizes: Sequence[int]) -> Tensor:
+        return values.to(self.dtype)
+
+    def decode(self, encoded: Tensor, sizes: Sequence[int]) -> Tensor:
+        return encoded
+
+    def encoded_size(self, size: int) -> int:
+        return size
+
+
+class Quantised:
+    """One of TorchRec's `QuantizedCommCodec`s. It is given values times `scale`, as stock sharders give it.
+
+    Some encode whole groups of values, so each rank's share is padded to a whole number of groups.
     """
 
-    def __init__(
-        self, group: Group, buffer: Tensor, message: Message, wire: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, codec: Any, scale: float = 1.0) -> None:
+        self._codec, self._scale = codec, scale
+        group = max(1, getattr(codec.create_context(), "row_dim", 1))
+        self._group = 1 if codec.calc_quantized_size(group, codec.create_context()) == group else group
+
+    def __repr__(self) -> str:
+        return f"{self._codec.quantized_dtype}: {self.encoded_size(self._group)} for {self._group} values"
+
+    def encode(self, values: Tensor, sizes: Sequence[int]) -> Tensor:
+        if not len(values):
+            return values.new_empty(0, dtype=self._codec.quantized_dtype)
+        if self._group > 1:
+            values = torch.cat(
+                [F.pad(part, (0, -len(part) % self._group)) for part in values.split(list(sizes))]
+            )
+        scaled = values if self._scale == 1 else values * self._scale
+        return self._codec.encode(scaled, self._codec.create_context()).flatten()
+
+    def decode(self, encoded: Tensor, sizes: Sequence[int]) -> Tensor:
+        if not len(encoded):
+            return encoded.float()
+        context = self._codec.create_context()
+        # A codec learns its encoded groups' size by encoding, and this rank may have had nothing to send.
+        if hasattr(context, "row_dim_quant"):
+            context.row_dim_quant = self.encoded_size(self._group)
+        values = self._codec.decode(encoded, context).flatten().float()
+        if self._group > 1:
+            parts = values.split([size + -size % self._group for size in sizes])
+            values = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+        return values if self._scale == 1 else values / self._scale
+
+    def encoded_size(self, size: int) -> int:
+        return int(self._codec.calc_quantized_size(size + -size % self._group, self._codec.create_context()))
+
+
+class Codecs(NamedTuple):
+    """For vectors and for their gradients. None leaves them as they are."""
+
+    forward: Codec | None
+    backward: Codec | None
+
+    @classmethod
+    def of_type(cls, dtype: torch.dtype) -> Codecs:
+        codec = None if dtype == torch.float32 else Cast(dtype)
+        return cls(codec, codec)
+
+
+class InFlight:
+    """An all-to-all under way."""
+
+    def __init__(self, group: Group, buffer: Tensor, message: Message, codec: Codec | None = None) -> None:
         outgoing, self._landing = buffer[message.outgoing], buffer[message.incoming]
-        self._converts = wire not in (None, buffer.dtype)
-        self._pending = group.start_all_to_all(
-            outgoing.to(wire) if self._converts else outgoing,
-            message.send_sizes,
-            message.receive_sizes,
-            None if self._converts else self._landing,
-        )
+        self._codec, self._sizes = codec, message.receive_sizes
+        if codec is None:
+            self._pending = group.start_all_to_all(outgoing, message.send_sizes, self._sizes, self._landing)
+        else:
+            send, receive = (
+                list(map(codec.encoded_size, sizes)) for sizes in (message.send_sizes, self._sizes)
+            )
+            self._pending = group.start_all_to_all(codec.encode(outgoing, message.send_sizes), send, receive)
 
     def wait(self) -> None:
         """On an accelerator it is the stream that waits, and not the host."""
         arrived = self._pending.wait()
-        if self._converts:
-            self._landing.copy_(arrived)
+        if self._codec:
+            self._landing.copy_(self._codec.decode(arrived, self._sizes))

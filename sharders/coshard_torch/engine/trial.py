@@ -18,6 +18,7 @@ from coshard.workload.model import Table
 from coshard_torch.comm.alone import Alone
 from coshard_torch.engine.context import BatchShape, Settings
 from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.vectors import Training
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.primitives.data import Batch, Vectors
 from coshard_torch.stores.flat import FlatStore
@@ -89,24 +90,36 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
     optimizers = [case.optimizer] * len(case.tables)
     engine = Engine(case.tables, layouts, optimizers, Alone(device), 1, device, settings, recording)
     stores = [store for store in engine.stores if isinstance(store, FlatStore)]
-    random = torch.Generator().manual_seed(0)
+    random: dict[str, Any] = {
+        "generator": torch.Generator().manual_seed(0),
+        "dtype": torch.float32,
+        "device": _CPU,
+    }
     for store in stores:
-        store.storage.weights.copy_(torch.rand(store.shape.values, generator=random) - 0.5)
+        store.storage.weights.copy_(torch.rand(store.shape.values, **random) - 0.5)
     batch = Batch(*(None if each is None else each.to(device) for each in case.batch))  # type: ignore[arg-type]
-    with torch.inference_mode(False), torch.enable_grad():
-        received = engine.send_counts(batch, case.shape).wait().wait()
-        output = engine.look_up(received, gradient_scale=0.5).wait()
-        output.backward((torch.rand(output.shape, generator=random) - 0.5).to(device))
+    received = engine.send_counts(batch, case.shape).wait().wait()
+    exchange = engine.look_up(received, Training(gradient_scale=0.5))
+    exchange.start_backward((torch.rand(exchange.finish_forward().numel(), **random) - 0.5).to(device))
+    exchange.finish_backward()
     # One rank has no replicas, so their two primitives are given the same gradients by hand.
     gradients: Vectors = next(call for call in calls if call.name == "update").arguments[3]
     for store in stores:
-        sums = torch.zeros(store.shape.values, device=device)
+        sums = gradients.arena.new_zeros(store.shape.values)
         reads = (torch.arange(store.shape.rows * case.optimizer.needs_rows_read) % 3).float().to(device)
         store.sum_gradients(
-            received.bags, received.shaped.vector_layout(received.counts).replies, gradients, sums
+            received.bags, received.asked.shaped.vector_layout(received.counts).replies, gradients, sums
         )
         store.apply(sums, reads, 0.5)
     return calls
+
+
+def first_line(error: Exception) -> str:
+    """Of the innermost cause, which is where a compiler says what it could not do."""
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    return f"{type(cause).__name__}: {(str(cause).strip().splitlines() or [''])[0][:300]}"
 
 
 def first_difference(case: Case, backend: Backend, device: torch.device) -> str | None:

@@ -3,42 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from coshard.schedule.channel import Message
 from coshard.schedule.locator import BAD_ID
-from coshard_torch.engine.context import StepContext
+from coshard.schedule.wire import Flag
+from coshard_torch.engine.freezing import without_tables
 from coshard_torch.engine.ids import ReceivedIds
 from coshard_torch.engine.replicas import Replicas
-from coshard_torch.engine.transport import InFlight
+from coshard_torch.engine.transport import Codec, InFlight
+from coshard_torch.engine.weight_gradients import weight_gradients
 from coshard_torch.primitives.data import Vectors, allocate
-from coshard_torch.primitives.indexing import offsets_of
-from coshard_torch.stores.store import DTYPES, Store
+from coshard_torch.primitives.indexing import Runs, offsets_of
+from coshard_torch.stores.store import Store
+
+
+class Training(NamedTuple):
+    """The tables are trained with their gradients times `gradient_scale`, except those numbered in
+    `frozen`.
+    """
+
+    gradient_scale: float = 1.0
+    frozen: frozenset[int] = frozenset()
+
+
+class Gradients(NamedTuple):
+    """What a backward pass hands on: for the ids' weights, and by number for tables with an outside
+    optimizer.
+    """
+
+    weights: Tensor | None
+    tables: dict[int, Tensor]
 
 
 class OutputExchange:
     """One step from its lookups on. Making it looks the vectors up, and starts them on their way.
 
     Each `finish_` method waits for the collective that the call before it started, and frees the arena.
+    `replicas` are given if, and only if, there may be a backward pass.
     """
 
     def __init__(
-        self,
-        context: StepContext,
-        stores: Sequence[Store],
-        replicas: Replicas,
-        received: ReceivedIds,
-        gradient_scale: float,
+        self, received: ReceivedIds, stores: Sequence[Store], training: Training, replicas: Replicas | None
     ) -> None:
-        self._context, self._replicas, self._received, self._scale = (
-            context,
-            replicas,
-            received,
-            gradient_scale,
-        )
-        self.layout = layout = received.shaped.vector_layout(received.counts)
+        self.received, self.training, self._stores, self._replicas = received, training, stores, replicas
+        self._context = context = received.asked.context
+        self.layout = layout = received.asked.shaped.vector_layout(received.counts)
         output = allocate(layout.host.output_size, torch.float32, context.device)
         vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
         self._memos: dict[Store, object] = {}
@@ -46,70 +60,122 @@ class OutputExchange:
         at_home = [] if layout.relay else [store for store in stores if store.shape.key.copies == "all"]
         self._look_up([store for store in stores if store not in at_home], vectors)
         if layout.relay:
-            self._wait(self._start(vectors, layout.relay[0]))
+            _wait(self._start(vectors, layout.relay[0], context.codecs.forward))
             context.backend.assemble(vectors.arena, vectors.arena, layout.relay[1])
-        self._under_way = [(vectors, self._start(vectors, layout.host.message))]
+        self._under_way = [(vectors, self._start(vectors, layout.host.message, context.codecs.forward))]
         self._look_up(at_home, vectors)
         self._scales = self._reciprocal_lengths() if context.has_means else None
+        self._forward_arena = vectors.arena if replicas and Flag.LEARNS_WEIGHTS in received.flags else None
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """`[id, dim]` for sequences, feature after feature, and `[sample, all dims]` for bags.
+
+        If features differ in their numbers of bags it is flat, with each one's `[bag, dim]` in turn.
+        """
+        layout, dims = self.layout.host, self._context.vector_layouts.dims
+        if not self._context.pooled:
+            return int(layout.heights.sum()), int(dims[0])
+        return (
+            (int(layout.heights[0]), int(dims.sum()))
+            if self.received.asked.shaped.side_by_side
+            else (layout.output_size,)
+        )
 
     def finish_forward(self) -> Tensor:
-        """The flat output."""
         vectors, in_flight = self._under_way.pop()
-        self._wait(in_flight)
+        _wait(in_flight)
         if len(self.layout.output.pieces):
-            self._context.backend.assemble(*vectors, self.layout.output, self._received.routed, self._scales)
-        return vectors.output
+            self._context.backend.assemble(*vectors, self.layout.output, self.received.routed, self._scales)
+        return vectors.output.view(self.output_shape)
 
     def start_backward(self, gradient: Tensor) -> None:
         """Takes the output's gradient. It travels unscaled, or small values would vanish in fp16."""
-        gradients = self._new_vectors(gradient)
+        context = self._context
+        if len(self.training.frozen) == len(context.tables) and self._forward_arena is None:
+            return
+        gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
         if len(self.layout.output.pieces):
-            self._context.backend.scatter(*gradients, self.layout.output, self._received.routed, self._scales)
-        self._under_way.append((gradients, self._start(gradients, self.layout.host.message.reversed())))
+            context.backend.scatter(*gradients, self.layout.output, self.received.routed, self._scales)
+        in_flight = self._start(gradients, self.layout.host.message.reversed(), context.codecs.backward)
+        self._under_way.append((gradients, in_flight))
 
-    def finish_backward(self) -> None:
+    def finish_backward(self) -> Gradients:
         """Updates the tables. Replicas' gradients are summed while the other stores are at work."""
-        (gradients, in_flight), layout, bags = self._under_way.pop(), self.layout, self._received.bags
+        if not self._under_way or self._replicas is None:
+            return Gradients(None, {})
+        (gradients, in_flight), context, layout = self._under_way.pop(), self._context, self.layout
+        bags, replies, frozen = self.received.bags, layout.replies, self.training.frozen
+        if frozen and any(frozen & store.shape.tables for store in (*self._memos, *self._replicas.stores)):
+            bags, replies = without_tables(frozen, context.routing, bags, replies)
+            self._memos = dict.fromkeys(self._memos)
         # Tiles that every rank holds have their gradients at hand already, unless a relay has them.
-        is_early = not (layout.relay or self._context.routing.collectives.sum_over_groups)
-        sums = self._replicas.start_summing(bags, layout.replies, gradients) if is_early else None
-        self._wait(in_flight)
+        is_early = not (layout.relay or context.routing.collectives.sum_over_groups)
+        sums = self._replicas.start_summing(bags, replies, gradients) if is_early else None
+        _wait(in_flight)
         if layout.relay:
-            self._context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
-            self._wait(self._start(gradients, layout.relay[0].reversed()))
-        sums = sums or self._replicas.start_summing(bags, layout.replies, gradients)
+            context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
+            _wait(self._start(gradients, layout.relay[0].reversed(), context.codecs.backward))
+        sums = sums or self._replicas.start_summing(bags, replies, gradients)
+        of_weights = None
+        if self._forward_arena is not None:
+            of_weights = weight_gradients(self.received, layout, self._stores, self._forward_arena, gradients)
         for store, memo in self._memos.items():
-            store.update(bags, layout.replies, gradients, self._scale, memo)
-        sums.apply(self._scale)
+            store.update(bags, replies, gradients, self.training.gradient_scale, memo)
+        # A memo serves once, and a graph that was retained may be run again.
+        self._memos = dict.fromkeys(self._memos)
+        return Gradients(of_weights, sums.apply(self.training.gradient_scale))
 
     def _look_up(self, stores: Sequence[Store], vectors: Vectors) -> None:
         for store in stores:
-            learns = torch.is_grad_enabled() and not store.optimizer.frozen
-            memo = store.look_up(self._received.bags, self.layout.replies, vectors, learns)
-            if learns and store.shape.key.copies == "one":
+            learns = bool(self._replicas) and not (
+                store.sums_gradients or store.shape.tables <= self.training.frozen
+            )
+            memo = store.look_up(self.received.bags, self.layout.replies, vectors, learns)
+            if learns:
                 self._memos[store] = memo
 
     def _new_vectors(self, output: Tensor) -> Vectors:
         return Vectors(allocate(self.layout.host.arena_size, output.dtype, output.device), output)
 
-    def _start(self, vectors: Vectors, message: Message) -> InFlight | None:
+    def _start(self, vectors: Vectors, message: Message, codec: Codec | None) -> InFlight | None:
         context = self._context
-        if not context.routing.collectives.lookups:
-            return None
-        return InFlight(context.group, vectors.arena, message, DTYPES[context.settings.exchange_dtype])
+        return (
+            InFlight(context.group, vectors.arena, message, codec)
+            if context.routing.collectives.lookups
+            else None
+        )
 
-    @staticmethod
-    def _wait(in_flight: InFlight | None) -> None:
-        if in_flight:
-            in_flight.wait()
+    def _clipped(self, gradient: Tensor) -> Tensor:
+        """As in fbgemm, it is each value of the output's gradient that is clipped, once it is scaled."""
+        if (limits := self._context.gradient_limits) is None:
+            return gradient
+        limits, dims = (
+            (limits / self.training.gradient_scale).astype(np.float32),
+            self._context.vector_layouts.dims,
+        )
+        if limits.min() == limits.max():
+            return gradient.clamp(-float(limits[0]), float(limits[0]))
+        sizes = dims if self.received.asked.shaped.side_by_side else dims * self.layout.host.heights
+        bounds = Runs(sizes, gradient.device).repeat(limits)
+        return (
+            gradient.view(-1, max(len(bounds), 1)).clamp(-bounds, bounds).view(-1)
+            if len(gradient)
+            else gradient
+        )
 
     def _reciprocal_lengths(self) -> Tensor:
         """Holders only ever sum. The reader, which knows a bag's whole length, divides for a mean."""
-        routed = self._received.routed
+        routed = self.received.routed
         lengths = routed.batch.lengths
         if self._context.drops_bad_ids:
-            layers = torch.arange(self._received.shaped.lanes.layers, device=lengths.device) * len(
+            layers = torch.arange(self.received.asked.shaped.lanes.layers, device=lengths.device) * len(
                 routed.batch.ids
             )
             lengths = offsets_of(routed.part != BAD_ID)[layers.unsqueeze(1) + routed.offsets].diff().flatten()
-        return lengths.float().clamp_(min=1).reciprocal_()
+        return lengths.float().clamp(min=1).reciprocal_()
+
+
+def _wait(in_flight: InFlight | None) -> None:
+    if in_flight:
+        in_flight.wait()

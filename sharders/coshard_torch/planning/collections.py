@@ -16,7 +16,7 @@ from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.workload.model import Table, Target, Workload
-from coshard_torch.planning.constraints import layout_constraints, traffic_fields
+from coshard_torch.planning.constraints import layout_constraints, traffic_fields, wants_dense_kernel
 from coshard_torch.sharding.options import fused_options, planned_optimizer
 from coshard_torch.sharding.sharder import CollectionSharder, sharders
 from coshard_torch.sharding.tables import table_of
@@ -93,6 +93,7 @@ def describe(
                     "target": None if collection.is_ours or target == "torchrec" else "torchrec",
                     "constraints": layout_constraints(wanted, collection.sharder, device, options),
                 }
+                fields["dense_kernel"] = collection.is_ours and wants_dense_kernel(wanted)
             except InputError as error:
                 raise InputError(f"table {name!r}: {error}") from None
             tables.append(table_of(config, weighted, **fields))

@@ -39,6 +39,18 @@ def traffic_fields(wanted: Any, features: int, batch_size: int) -> dict[str, Any
     }
 
 
+def wants_dense_kernel(wanted: Any) -> bool:
+    """Whether TorchRec's planner would have no other kernel to give the table.
+
+    It has none for data-parallel.
+    """
+    types, kernels = (
+        {_value(each) for each in getattr(wanted, name, None) or []}
+        for name in ("sharding_types", "compute_kernels")
+    )
+    return kernels == {"dense"} or (types == {"data_parallel"} and "fused" not in kernels)
+
+
 def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("key_value_params", "use_virtual_table"):
         if getattr(wanted, name, None):

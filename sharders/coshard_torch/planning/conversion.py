@@ -29,12 +29,15 @@ from coshard_torch.planning.collections import (
     target_of,
 )
 from coshard_torch.planning.machines import machine_of
-from coshard_torch.sharding.collection_plan import CollectionPlan, TablePlan, layout_of
+from coshard_torch.sharding.collection_plan import (
+    HANDED_ON,
+    CollectionPlan,
+    TablePlan,
+    fused_params_of,
+    layout_of,
+)
 from coshard_torch.sharding.sharder import sharders as our_sharders
 from coshard_torch.upstream.torch import EnumerableShardingSpec, ShardMetadata
-
-# The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.
-_HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
 
 
 def sharding_plan(plan: Plan | StrPath, model: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
@@ -100,7 +103,10 @@ def collection_plan(
     """`names` maps a collection's tables to their names in the plan."""
     tables = {
         name: TablePlan(
-            plan.layouts[planned], plan.tables[planned].shape, _fused_params((constraints or {}).get(name))
+            plan.layouts[planned],
+            plan.tables[planned].shape,
+            fused_params_of((constraints or {}).get(name)),
+            "dense" if plan.tables[planned].dense_kernel else "fused",
         )
         for name, planned in names.items()
     }
@@ -136,16 +142,6 @@ def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints:
     return ShardingPlan(entries)
 
 
-def _fused_params(wanted: Any) -> dict[str, Any]:
-    cache = getattr(wanted, "cache_params", None)
-    options = {name: getattr(wanted, name, None) for name in _HANDED_ON}
-    options |= {
-        f"cache_{name}": getattr(cache, name, None) for name in ("algorithm", "precision", "reserved_memory")
-    }
-    options["prefetch_pipeline"] = getattr(cache, "prefetch_pipeline", None)
-    return {name: value for name, value in options.items() if value is not None}
-
-
 def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
     machine = plan.machine
     stock = to_stock(plan.tables[name], plan.layouts[name], machine)
@@ -174,5 +170,5 @@ def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
         ranks=[shard.rank for shard in stock.shards],
         sharding_spec=spec,
         cache_params=cache,
-        **{field: getattr(wanted, field, None) for field in _HANDED_ON},
+        **{field: getattr(wanted, field, None) for field in HANDED_ON},
     )

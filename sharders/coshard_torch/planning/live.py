@@ -12,16 +12,17 @@ from coshard_torch.comm.agreement import together
 from coshard_torch.planning.conversion import as_plan, collection_plan, planned_name
 from coshard_torch.resharding.sharded_tensors import bands_of, warn_of_new_bands
 from coshard_torch.resharding.stored import CHUNK_BYTES, copy
+from coshard_torch.sharding.blueprint import Blueprint
 from coshard_torch.sharding.modules import ShardedCollection
-from coshard_torch.sharding.sharder import Blueprint
 from coshard_torch.sharding.state import TableStates
 
 
 def reshard(model: Any, plan: Plan | StrPath, *, chunk_bytes: int = CHUNK_BYTES) -> None:
-    """Reshards a `DistributedModelParallel` in place, between steps, on every rank together.
+    """Reshards a `DistributedModelParallel` in place, on every rank together.
 
     Only what a rank lacks is sent, in chunks. While a collection moves, a rank holds both its old and
-    its new part of it. Collections under stock sharders stay as they are. Optimizers stay valid.
+    its new part of it. Collections under stock sharders stay as they are. Optimizers stay valid, and so do
+    prefetched batches and outputs whose backward pass is still to come.
     """
     ours = {path: m for path, m in model.module.named_modules() if isinstance(m, ShardedCollection)}
     if not ours:
@@ -37,7 +38,8 @@ def reshard(model: Any, plan: Plan | StrPath, *, chunk_bytes: int = CHUNK_BYTES)
     agreed = together(group, blueprints, lambda found: "-".join(each.digest() for each in found.values()))
     for path, blueprint in agreed.items():
         old = ours[path].states
-        new = TableStates(blueprint.build(group, old.engine.device))
+        old.settle()
+        new = TableStates(blueprint.build(group, old.engine.device), old.device_mesh)
         for number, table in enumerate(blueprint.tables):
             old.flush(number)
             new.set_step(number, old.step(number))
@@ -49,7 +51,8 @@ def reshard(model: Any, plan: Plan | StrPath, *, chunk_bytes: int = CHUNK_BYTES)
             for pair in zip(had, has, strict=True)
         )
         copy(group, pairs, chunk_bytes)
-        ours[path].states = new
+        new.note_writes()
+        ours[path].move_to(new, blueprint.plan)
         model.plan.plan[path] = blueprint.plan
 
 
@@ -59,7 +62,11 @@ def _blueprint(plan: Plan, path: str, module: ShardedCollection) -> Blueprint:
         plan, {table.name: planned_name(plan, path, table.name) for table in engine.tables}
     )
     return Blueprint(
-        engine.tables, engine.optimizers, tables, replace(engine.settings, exchange_dtype=plan.exchange_dtype)
+        engine.tables,
+        engine.optimizers,
+        tables,
+        replace(engine.settings, exchange_dtype=plan.exchange_dtype),
+        module.output_dtype,
     )
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torchrec.distributed.comm import get_local_size
@@ -16,7 +17,7 @@ from torchrec.distributed.planner.storage_reservations import HeuristicalStorage
 from coshard.errors import InputError
 from coshard.topology.hardware import HardwareProfile
 from coshard.topology.machine import Machine, as_profile, resolve, settle
-from coshard.topology.topology import CAPACITIES, OPTIONAL_ARGUMENTS, check_device
+from coshard.topology.topology import OPTIONAL_ARGUMENTS, check_device
 from coshard.workload.model import DEFAULT_RESERVE
 from coshard_torch.comm.group import Group
 from coshard_torch.upstream.torchrec import BasicCommsBandwidths, CustomTopologyData
@@ -62,7 +63,7 @@ def reserved(
     return machine.model_copy(update={name: tuple(left[name]) for name in names}), 0.0
 
 
-def _capacities(topology: Any) -> dict[str, list[int]]:
+def _capacities(topology: Any) -> dict[str, Any]:
     return {
         f"{name}_cap": [int(getattr(d.storage, name)) for d in topology.devices] for name in ("hbm", "ddr")
     }
@@ -79,14 +80,20 @@ def _of_stock(topology: Any, profile: HardwareProfile | None) -> Machine:
         raise InputError(
             "the topology's generalized_comms_bandwidths is not supported; give the two bandwidths"
         )
-    stated: dict[str, Any] = {
-        name: sizes for name, sizes in _capacities(topology).items() if set(sizes) != {CAPACITIES[name]}
-    }
+    # The defaults are those of the installed TorchRec, since vendors patch them: Ascend's has 128 GiB.
+    bare = StockTopology(
+        topology.world_size, "cpu" if topology.compute_device == "cpu" else "cuda", created_by_factory=True
+    )
+    given, defaults = _capacities(topology), _capacities(bare)
+    for name in (name for name, default in OPTIONAL_ARGUMENTS.items() if isinstance(default, float)):
+        given[name], defaults[name] = getattr(topology, name), getattr(bare, name)
     if topology.compute_device == "cpu":
-        stated.pop("hbm_cap", None)
-    for name, default in OPTIONAL_ARGUMENTS.items():
-        if isinstance(default, float) and not math.isclose(value := getattr(topology, name), default):
-            stated[name] = value
+        del given["hbm_cap"]
+    stated = {
+        name: value
+        for name, value in given.items()
+        if not np.allclose(value, defaults[name], rtol=1e-9) or getattr(profile, name, None) is None
+    }
     return settle(topology.compute_device, topology.world_size, topology.local_world_size, stated, profile)
 
 

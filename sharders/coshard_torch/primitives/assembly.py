@@ -12,7 +12,7 @@ from torch import Tensor
 from coshard.arrays import Ints, starts_of
 from coshard.schedule.records import RecordArray
 from coshard_torch.primitives.data import Pieces, Routed
-from coshard_torch.primitives.indexing import Rows, Runs, add_rows, groups, owners
+from coshard_torch.primitives.indexing import Rows, Runs, add_rows, dot_products, groups, owners
 
 
 def assemble(
@@ -48,13 +48,28 @@ def scatter(
         add_rows(terms.in_arena, terms.in_output, terms.factors, terms.absent)
 
 
+def add_weight_gradients(
+    arena: Tensor, gradient: Tensor, pieces: Pieces, routed: Routed, into: Tensor
+) -> None:
+    """For the weights that `assemble` applied to the vectors in `arena`. It has only this reference."""
+    for terms in _gathered_terms(arena, gradient, pieces, routed, None) if pieces.gathers else ():
+        assert terms.position is not None and terms.is_weighted is not None and terms.absent is not None
+        products = dot_products(terms.in_arena, terms.in_output)
+        into.index_add_(0, terms.position, torch.where(terms.is_weighted & ~terms.absent, products, 0))
+
+
 class _Terms(NamedTuple):
-    """Pairs of rows of one width: the first, times its factor, is a term of the second."""
+    """Pairs of rows of one width: the first, times its factor, is a term of the second.
+
+    Terms that are gathered also give their id's position in the batch, and whether its weight is a factor.
+    """
 
     in_arena: Rows
     in_output: Rows
     factors: Tensor | None
     absent: Tensor | None = None
+    position: Tensor | None = None
+    is_weighted: Tensor | None = None
 
 
 def _terms(
@@ -97,9 +112,10 @@ def _gathered_terms(
             row = bag_of_id.index_select(0, position) - by_id.repeat(found["first_bag"])
         else:
             row = position - by_id.repeat(found["first_id"])
-        factors = _scales(scales, found, by_id, row)
+        factors, is_weighted = _scales(scales, found, by_id, row), None
         if batch.weights is not None:
-            weights = torch.where(by_id.repeat(found["merges_repeats"] == 1), batch.weights[position], 1)
+            is_weighted = by_id.repeat(found["merges_repeats"] == 1)
+            weights = torch.where(is_weighted, batch.weights[position], 1)
             factors = weights if factors is None else factors * weights
         target = by_id.repeat(found["at"]) + row * by_id.repeat(found["stride"])
         yield _Terms(
@@ -107,6 +123,8 @@ def _gathered_terms(
             Rows(output, target, width, output_grain),
             factors,
             vector < 0,
+            position,
+            is_weighted,
         )
 
 

@@ -24,7 +24,8 @@ _LINE_BYTES = 64
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """From pinned memory, because a copy from any other makes the host wait for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    is_real = device.type not in ("cpu", "meta")
+    return (tensor.pin_memory() if is_real else tensor).to(device, non_blocking=True)
 
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,10 +7,11 @@ and floor division. None makes the host wait, and none gives one long run to a s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from coshard.arrays import Ints, Mask, edges_of
@@ -64,7 +65,7 @@ class Runs:
         self.total = int(self._edges[-1])
         self._owner = owners(upload(self._edges, device), self.total)
 
-    def repeat(self, values: Ints | Mask) -> Tensor:
+    def repeat(self, values: NDArray[Any]) -> Tensor:
         return upload(values, self._device).index_select(0, self._owner)
 
     def positions(self, starts: Ints, step: Ints | int = 1) -> Tensor:
@@ -119,6 +120,9 @@ class Rows(NamedTuple):
             return first
         return (first.unsqueeze(1) + torch.arange(self.width // self.grain, device=first.device)).flatten()
 
+    def read(self, rows: slice) -> Tensor:
+        return self.slices().index_select(0, self.slice_numbers(rows)).view(-1, self.width).float()
+
     def clear(self) -> None:
         self.slices().index_fill_(0, self.slice_numbers(slice(None)), 0)
 
@@ -128,9 +132,16 @@ def add_rows(target: Rows, source: Rows, factors: Tensor | None = None, absent: 
     step = chunk_rows(source.width, source.flat.device)
     for start in range(0, len(source.starts), step):
         rows = slice(start, start + step)
-        values = source.slices().index_select(0, source.slice_numbers(rows)).view(-1, source.width).float()
+        values = source.read(rows)
         if factors is not None:
             values *= factors[rows].unsqueeze(1)
         if absent is not None:
             values.masked_fill_(absent[rows].unsqueeze(1), 0)
         target.slices().index_add_(0, target.slice_numbers(rows), values.view(-1, target.grain))
+
+
+def dot_products(first: Rows, second: Rows) -> Tensor:
+    """Of each pair of rows, on the device of the second."""
+    step, device = chunk_rows(first.width, second.flat.device), second.flat.device
+    chunks = (slice(start, start + step) for start in range(0, max(len(first.starts), 1), step))
+    return torch.cat([(first.read(rows).to(device) * second.read(rows)).sum(dim=1) for rows in chunks])

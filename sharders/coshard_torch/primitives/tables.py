@@ -46,7 +46,7 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
         sums = torch.zeros(
             len(ids.staging.vectors), stack.width, dtype=torch.float32, device=bags.rows.device
         )
-        add_rows(_rows(sums, ids.vector), _rows(matrix_of(storage.weights, stack), ids.row), ids.weights)
+        add_rows(rows_of(sums, ids.vector), rows_of(matrix_of(storage.weights, stack), ids.row), ids.weights)
         ids.staging.place(sums, vectors, assemble)
 
 
@@ -71,8 +71,8 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
             distinct = row.index_select(0, firsts[start : start + step])
             sums = torch.zeros(len(distinct), stack.width, dtype=torch.float32, device=row.device)
             add_rows(
-                _rows(sums, number[ids_of_chunk] - start),
-                _rows(by_vector, vector[ids_of_chunk]),
+                rows_of(sums, number[ids_of_chunk] - start),
+                rows_of(by_vector, vector[ids_of_chunk]),
                 None if weights is None else weights[ids_of_chunk],
             )
             _step(storage, stack, distinct, sums, rule, stack.values.start + distinct * stack.width)
@@ -85,7 +85,7 @@ def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vec
     for ids in _ids_by_stack(storage, bags, replies):
         by_vector = ids.staging.collect(gradients, scatter)
         add_rows(
-            _rows(matrix_of(sums, ids.staging.stack), ids.row), _rows(by_vector, ids.vector), ids.weights
+            rows_of(matrix_of(sums, ids.staging.stack), ids.row), rows_of(by_vector, ids.vector), ids.weights
         )
 
 
@@ -136,7 +136,7 @@ def _ids_by_stack(storage: Storage, bags: Bags, replies: Records) -> Iterator[_I
         yield _Ids(staging, rows, owners(offsets, len(rows)), weights)
 
 
-def _rows(matrix: Tensor, rows: Tensor) -> Rows:
+def rows_of(matrix: Tensor, rows: Tensor) -> Rows:
     width = matrix.shape[1]
     return Rows(matrix.view(-1), rows * width, width, width)
 

@@ -6,7 +6,7 @@ A row-wise accumulator is 1-D there: every row of the first band of columns, the
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,8 +18,11 @@ from coshard.placement.layout import TableShape
 from coshard.placement.ranges import count
 from coshard.schedule.transfers import Block
 from coshard_torch.comm.group import Group
-from coshard_torch.resharding.stored import Stored, copy
+from coshard_torch.resharding.stored import Stored
 from coshard_torch.upstream.torch import Shard, ShardedTensor, ShardMetadata, make_sharded_tensor
+
+# torch checks a ShardedTensor's shards against each other, in a time that grows with their square.
+_MOST_BOXES = 512
 
 
 def bands_between(edges: Iterable[int], width: int) -> list[range]:
@@ -41,31 +44,74 @@ def warn_of_new_bands(table: str, old: list[range], new: list[range]) -> None:
 
 
 def to_state_value(stored: Stored, shape: TableShape, group: Group, device: torch.device) -> Any:
-    """Views of the live values or, collectively, a copy of interleaved rows in contiguous chunks."""
+    """Views of the values, for an arrangement that `is_viewable`.
+
+    `device` is where other ranks keep theirs.
+    """
     if len(stored.blocks) == 1 and len(stored.blocks[0].holders) == group.size > 1:
         return stored.local[0]
-    if any(len(block.ranges[0]) > 1 or block.ranges[0][0].step > 1 for block in stored.blocks):
-        chunks = Stored.allocate(_contiguous(stored.blocks), stored, group.rank, device)
-        copy(group, [(stored, chunks)])
-        stored = chunks
-    bands = bands_of(stored.blocks, shape[1])
     everywhere, local = [], []
+    for index, first_row, metadata in _shards(stored, shape, group, device):
+        everywhere.append(metadata)
+        # Only the first of several copies is listed. The others are given its values after any write.
+        if stored.blocks[index].holders[0] == group.rank:
+            local.append(
+                Shard(stored.local[index][first_row : first_row + metadata.shard_sizes[0]], metadata)
+            )
+    return make_sharded_tensor(
+        local, everywhere, state_size(stored, shape), stored.dtype, group.process_group
+    )
+
+
+def shard_metadata(
+    stored: Stored, shape: TableShape, group: Group, device: torch.device
+) -> list[ShardMetadata]:
+    return [metadata for _, _, metadata in _shards(stored, shape, group, device)]
+
+
+def state_size(stored: Stored, shape: TableShape) -> tuple[int, ...]:
+    return (len(bands_of(stored.blocks, shape[1])) * shape[0],) if stored.per_row else shape
+
+
+def is_viewable(stored: Stored, width: int) -> bool:
+    """A shard is a box. Rows that are dealt one by one need a box each, and an accumulator needs one band."""
+    bands = set(bands_of(stored.blocks, width))
+    boxes = sum(len(run) if run.step > 1 else 1 for block in stored.blocks for run in block.ranges[0])
+    in_one_band = not stored.per_row or all(block.ranges[1][0] in bands for block in stored.blocks)
+    return in_one_band and boxes <= max(_MOST_BOXES, len(stored.blocks))
+
+
+def viewable_blocks(stored: Stored, width: int) -> list[Block]:
+    """Gives each block's first holder a run of as many rows. Blocks of a band that overlap form a region."""
+    result = []
+    next_row: dict[range, int] = {}
+    bands = bands_of(stored.blocks, width)
+    for block in sorted(stored.blocks, key=lambda block: block.ranges[0][0].start):
+        rows, (columns,) = block.ranges
+        start = max(next_row.get(columns, 0), rows[0].start)
+        next_row[columns] = start + count(rows)
+        for band in [each for each in bands if each.start in columns] if stored.per_row else [columns]:
+            result.append(Block(([range(start, next_row[columns])], [band]), block.holders[:1]))
+    return result
+
+
+def _shards(
+    stored: Stored, shape: TableShape, group: Group, device: torch.device
+) -> Iterator[tuple[int, int, ShardMetadata]]:
+    """Each box: its block, its first row within the block, and what a `ShardedTensor` says of it."""
+    bands = bands_of(stored.blocks, shape[1])
     for index, block in enumerate(stored.blocks):
-        (rows,), (columns,) = block.ranges
-        # Only the first of several copies is listed. Loading gives the others their values.
-        owner, tensor = block.holders[0], stored.local.get(index)
-        place = f"rank:{group.to_world_rank(owner)}/{device if tensor is None else tensor.device}"
-        boxes = [([rows.start, columns.start], [len(rows), len(columns)])]
-        if stored.per_row:
-            boxes = [
-                ([n * shape[0] + rows.start], [len(rows)]) for n, b in enumerate(bands) if b.start in columns
-            ]
-        for offsets, sizes in boxes:
-            everywhere.append(ShardMetadata(offsets, sizes, place))
-            if owner == group.rank and tensor is not None:
-                local.append(Shard(tensor.clone() if len(boxes) > 1 else tensor, everywhere[-1]))
-    size = (len(bands) * shape[0],) if stored.per_row else shape
-    return make_sharded_tensor(local, everywhere, size, stored.dtype, group.process_group)
+        runs, (columns,), owner = *block.ranges, block.holders[0]
+        home = stored.local[index].device if index in stored.local else device
+        place, first_row = f"rank:{group.to_world_rank(owner)}/{home}", 0
+        for rows in (
+            each for run in runs for each in ([run] if run.step == 1 else (range(r, r + 1) for r in run))
+        ):
+            offsets, sizes = [rows.start, columns.start], [len(rows), len(columns)]
+            if stored.per_row:
+                offsets, sizes = [bands.index(columns) * shape[0] + rows.start], [len(rows)]
+            yield index, first_row, ShardMetadata(offsets, sizes, place)
+            first_row += len(rows)
 
 
 def shape_and_type(value: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
@@ -104,15 +150,3 @@ def from_state_value(value: Any, shape: TableShape, bands: list[range] | None, g
         blocks.append(Block(([range(row, row + sizes[0])], [columns]), holders))
     local = {index: piece[3].detach() for index, piece in enumerate(pieces) if piece[3] is not None}
     return Stored(blocks, local, dtype, per_row=bands is not None)
-
-
-def _contiguous(blocks: Sequence[Block]) -> list[Block]:
-    """Gives each block's first holder a run of as many rows. Blocks of a band that overlap form a region."""
-    result = []
-    next_row: dict[range, int] = {}
-    for block in sorted(blocks, key=lambda block: block.ranges[0][0].start):
-        rows, (columns,) = block.ranges
-        start = max(next_row.get(columns, 0), rows[0].start)
-        next_row[columns] = start + count(rows)
-        result.append(Block(([range(start, next_row[columns])], [columns]), block.holders[:1]))
-    return result

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchrec.distributed.types import ModuleShardingPlan
+from torchrec.distributed.types import ModuleShardingPlan, ParameterSharding
+from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
 from coshard.errors import InputError
 from coshard.placement.kinds import describe, kind_of
@@ -16,8 +17,14 @@ from coshard.plan.model import digest_of
 from coshard.plan.stock_form import StockShard, StockSharding, from_stock
 from coshard.workload.model import ExchangeDtype
 
+# The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.
+HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
 # TorchRec's, for a cached table that states none.
 _DEFAULT_CACHE_FRACTION = 0.2
+
+
+class _NotForStockSharders(InputError, AttributeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class TablePlan:
     layout: Layout
     shape: TableShape
     fused_params: Mapping[str, Any] = field(default_factory=dict)
-    compute_kernel = "fused"
+    compute_kernel: str = "fused"
 
     @property
     def sharding_type(self) -> str:
@@ -36,6 +43,15 @@ class TablePlan:
     @property
     def ranks(self) -> list[int]:
         return self.layout.ranks
+
+    def __getattr__(self, name: str) -> Any:
+        """A stock sharder asks for the other attributes, and that is where a missing `sharders=` shows."""
+        if name not in ParameterSharding.__dataclass_fields__:
+            raise AttributeError(name)
+        raise _NotForStockSharders(
+            f"this plan is for Coshard's sharders, and has no {name} for TorchRec's own; "
+            "pass sharders=coshard_torch.sharders() to DistributedModelParallel too"
+        )
 
 
 class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
@@ -63,6 +79,24 @@ class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
 
     def __str__(self) -> str:
         return "".join(f"\n  {name}: {describe(table.layout, table.shape)}" for name, table in self.items())
+
+
+def table_plan_of(sharding: Any, shape: TableShape, world_size: int) -> TablePlan:
+    """Of one of TorchRec's `ParameterSharding`s."""
+    kernel = "dense" if sharding.compute_kernel == "dense" else "fused"
+    return TablePlan(layout_of(sharding, shape, world_size), shape, fused_params_of(sharding), kernel)
+
+
+def fused_params_of(given: Any) -> dict[str, Any]:
+    """What a `ParameterConstraints` or a `ParameterSharding` adds to a sharder's `fused_params`."""
+    cache = getattr(given, "cache_params", None)
+    options = {name: getattr(given, name, None) for name in HANDED_ON}
+    options |= {
+        f"cache_{name}": getattr(cache, name, None) for name in ("algorithm", "precision", "reserved_memory")
+    }
+    if (precision := options["cache_precision"]) is not None:
+        options["cache_precision"] = data_type_to_sparse_type(precision)
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def layout_of(sharding: Any, shape: TableShape, world_size: int) -> Layout:

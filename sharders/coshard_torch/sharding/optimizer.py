@@ -33,6 +33,8 @@ class TablesOptimizer(FusedOptimizer):
         params, state = {}, {}
         self._groups: dict[object, dict[str, Any]] = {}
         for number, (table, spec) in enumerate(zip(engine.tables, engine.optimizers, strict=True)):
+            if spec.external:
+                continue
             # Only a key: a table's real parts change when the model is resharded.
             handle = params[f"{prefix}.{table.name}.weight"] = torch.empty(0)
             state[handle] = {
@@ -46,7 +48,8 @@ class TablesOptimizer(FusedOptimizer):
 
     def push_learning_rates(self) -> None:
         for store in self._states().engine.stores:
-            store.lr = float(self._groups[store.optimizer]["lr"])
+            if group := self._groups.get(store.optimizer):
+                store.lr = float(group["lr"])
 
     def step(self, closure: Any = None) -> None:
         """The update was made during backward."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, NoReturn, get_args
 
 import torch
 from torchrec.distributed.comm import get_local_size
@@ -12,18 +12,21 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
-from coshard.workload.model import ExchangeDtype, Table
-from coshard_torch.backends.choice import KernelName, backend_for
+from coshard.workload.model import ExchangeDtype
+from coshard_torch.backends.choice import KernelName
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import AllReduce, Settings
-from coshard_torch.engine.engine import Engine
-from coshard_torch.sharding.collection_plan import CollectionPlan, TablePlan, layout_of
+from coshard_torch.engine.transport import Codecs, Quantised
+from coshard_torch.sharding.blueprint import Blueprint
+from coshard_torch.sharding.collection_plan import CollectionPlan, table_plan_of
 from coshard_torch.sharding.modules import ShardedBags, ShardedCollection, ShardedSequences
-from coshard_torch.sharding.options import fused_options, optimizer_spec
+from coshard_torch.sharding.options import fused_options, optimizer_spec, output_dtype
+from coshard_torch.sharding.state import TableStates
 from coshard_torch.sharding.tables import initialize, table_of
 from coshard_torch.stores.optimizer import OptimizerSpec
-from coshard_torch.upstream.torchrec import BaseEmbeddingSharder
+from coshard_torch.upstream.torch import declared_optimizers
+from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, divides_gradients
 
 
 def sharders(
@@ -34,12 +37,13 @@ def sharders(
     all_reduce: AllReduce = "native",
     exchange_dtype: ExchangeDtype | None = None,
     seed: int | None = None,
+    qcomm_codecs_registry: Mapping[str, Any] | None = None,
 ) -> list[Any]:
     """Our sharders for bags and sequences, and TorchRec's for the other module types.
 
-    `fused_params` are TorchRec's, for our two. `all_reduce="ring"` sums replicas' gradients in a fixed
-    order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and defaults to
-    rank 0's `torch.initial_seed()`.
+    `fused_params` and `qcomm_codecs_registry` are TorchRec's, for our two. `all_reduce="ring"` sums replicas'
+    gradients in a fixed order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and
+    defaults to rank 0's `torch.initial_seed()`.
     """
     choices = {
         "kernel": (kernel, get_args(KernelName)),
@@ -50,68 +54,23 @@ def sharders(
     for name, (value, allowed) in choices.items():
         if value not in allowed:
             raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    if exchange_dtype and qcomm_codecs_registry:
+        raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
     settings = Settings(kernel, bad_ids, all_reduce)
     ours = [
-        kind(dict(fused_params or {}), settings, exchange_dtype, seed)
+        kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry)
         for kind in (BagSharder, SequenceSharder)
     ]
     taken = [sharder.module_type for sharder in ours]
     return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in taken)]
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """A collection's tables with their plan: all that the ranks must agree on."""
-
-    tables: Sequence[Table]
-    optimizers: Sequence[OptimizerSpec]
-    plan: CollectionPlan
-    settings: Settings
-
-    def checked(self, world_size: int) -> Blueprint:
-        plan = self.plan
-        if plan.world_size != world_size:
-            raise InputError(
-                f"the plan is for a world size of {plan.world_size}, and the job has {world_size}; "
-                "start that many ranks, or plan again"
-            )
-        for table in self.tables:
-            if plan[table.name].shape != table.shape:
-                raise InputError(
-                    f"table {table.name!r} has the shape {table.shape} in the model, "
-                    f"and {plan[table.name].shape} in the plan; plan again"
-                )
-            try:
-                plan[table.name].layout.check(table.shape, world_size, table.pooled)
-            except InputError as error:
-                raise InputError(f"the plan does not suit table {table.name!r}: {error}") from None
-        return self
-
-    def digest(self) -> str:
-        tables = [(table.name, table.shape, table.feature_names, table.data_type) for table in self.tables]
-        # Equal optimizers share a store, so which are equal decides the messages; their values do not.
-        kinds = {spec: number for number, spec in enumerate(dict.fromkeys(self.optimizers))}
-        optimizers = [(kinds[spec], spec.name, spec.frozen, spec.needs_rows_read) for spec in self.optimizers]
-        return self.plan.digest(tables, optimizers, replace(self.settings, kernel="auto"))
-
-    def build(self, group: Group, device: torch.device) -> Engine:
-        layouts = [self.plan[table.name].layout for table in self.tables]
-        return Engine(
-            self.tables,
-            layouts,
-            self.optimizers,
-            group,
-            self.plan.local_world_size,
-            device,
-            self.settings,
-            backend_for(device, self.settings.kernel),
-        )
-
-
 class CollectionSharder(BaseEmbeddingSharder):
     """It also runs plans from TorchRec's own planner."""
 
     sharded_module_type: ClassVar[type[ShardedCollection]]
+    # The key of `qcomm_codecs_registry` whose codecs carry all of the collection's vectors.
+    codecs_key: ClassVar[str]
 
     def __init__(
         self,
@@ -119,8 +78,9 @@ class CollectionSharder(BaseEmbeddingSharder):
         settings: Settings,
         exchange_dtype: ExchangeDtype | None,
         seed: int | None,
+        codecs: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(fused_params=fused_params)
+        super().__init__(fused_params=fused_params, qcomm_codecs_registry=codecs)
         self.exchange_dtype, self._settings, self._seed = exchange_dtype, settings, seed
 
     @property
@@ -149,9 +109,9 @@ class CollectionSharder(BaseEmbeddingSharder):
                 "Coshard's sharders need one process group: no ShardingEnv.from_local, and no 2D env"
             )
         device = torch.device(device or "cpu")
-        if device.type != "cpu" and device.index is None:
+        if device.type not in ("cpu", "meta") and device.index is None:
             device = torch.device(device.type, torch.get_device_module(device.type).current_device())
-        group = Group(env.process_group, device=device)
+        group = Group(env.process_group, device=None if device.type == "meta" else device)
         configs = (
             module.embedding_bag_configs()
             if hasattr(module, "embedding_bag_configs")
@@ -160,10 +120,17 @@ class CollectionSharder(BaseEmbeddingSharder):
         blueprint = together(
             group, lambda: self._blueprint(module, configs, params, group.size), Blueprint.digest
         )
-        engine = together(group, lambda: blueprint.build(group, device))
+        states = TableStates(blueprint.build(group, device), env.device_mesh if env.output_dtensor else None)
         seed = group.broadcast_data(torch.initial_seed() if self._seed is None else self._seed)
-        initialize(engine, configs, list(self.shardable_parameters(module).values()), seed)
-        return self.sharded_module_type(module, configs, engine)
+        if device.type != "meta":
+            initialize(states, configs, list(self.shardable_parameters(module).values()), seed)
+        return self.sharded_module_type(module, configs, states, blueprint.plan, blueprint.output_dtype)
+
+    def reshard(self, *_: Any) -> NoReturn:
+        """`DistributedModelParallel.reshard` calls this with changes to a stock plan."""
+        raise InputError(
+            "DistributedModelParallel.reshard is not supported; use coshard_torch.reshard(model, plan)"
+        )
 
     def _blueprint(self, module: Any, configs: list[Any], plan: Any, world_size: int) -> Blueprint:
         weights = self.shardable_parameters(module)
@@ -173,22 +140,37 @@ class CollectionSharder(BaseEmbeddingSharder):
         weighted = hasattr(module, "is_weighted") and module.is_weighted()
         tables = [table_of(config, weighted) for config in configs]
         if not isinstance(plan, CollectionPlan):
-            stock = {t.name: TablePlan(layout_of(plan[t.name], t.shape, world_size), t.shape) for t in tables}
+            stock = {t.name: table_plan_of(plan[t.name], t.shape, world_size) for t in tables}
             plan = CollectionPlan(stock, world_size, get_local_size(world_size))
-        optimizers = []
+        optimizers, output_types = [], set()
         for name, weight in weights.items():
             try:
                 options = fused_options(weight, self.fused_params) | dict(plan[name].fused_params)
-                optimizers.append(optimizer_spec(options, frozen=not weight.requires_grad))
+                # An optimizer that was declared for the table itself trains it, as in the unsharded model.
+                if plan[name].compute_kernel == "dense" and not declared_optimizers(weight):
+                    optimizers.append(OptimizerSpec(frozen=not weight.requires_grad, external=True))
+                else:
+                    optimizers.append(optimizer_spec(options, frozen=not weight.requires_grad))
+                output_types.add(output_dtype(options))
             except InputError as error:
                 raise InputError(f"table {name!r}: {error}") from None
-        settings = replace(self._settings, exchange_dtype=self.exchange_dtype or plan.exchange_dtype)
-        return Blueprint(tables, optimizers, plan, settings).checked(world_size)
+        if len(output_types) > 1:
+            raise InputError("the tables of one collection differ in their output_dtype; give all the same")
+        wire, codecs = self.exchange_dtype or plan.exchange_dtype, self._codecs(world_size)
+        settings = replace(self._settings, exchange_dtype=wire, codecs=codecs)
+        return Blueprint(tables, optimizers, plan, settings, output_types.pop()).checked(world_size)
+
+    def _codecs(self, world_size: int) -> Codecs | None:
+        given = (self.qcomm_codecs_registry or {}).get(self.codecs_key)
+        scale = 1 / world_size if divides_gradients() else 1.0
+        return None if given is None else Codecs(Quantised(given.forward), Quantised(given.backward, scale))
 
 
 class BagSharder(CollectionSharder):
     sharded_module_type = ShardedBags
+    codecs_key = "POOLED_EMBEDDINGS_ALL_TO_ALL"
 
 
 class SequenceSharder(CollectionSharder):
     sharded_module_type = ShardedSequences
+    codecs_key = "SEQUENCE_EMBEDDINGS_ALL_TO_ALL"

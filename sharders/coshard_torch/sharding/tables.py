@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,9 @@ from torch import Tensor
 from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
-from coshard.schedule.transfers import Block
 from coshard.workload.model import Table
-from coshard_torch.engine.engine import Engine
 from coshard_torch.resharding.stored import Stored, copy
-from coshard_torch.sharding.state import stored_tables
+from coshard_torch.sharding.state import TableStates
 from coshard_torch.stores.initial import fill_uniform
 
 
@@ -39,31 +37,43 @@ def table_of(config: Any, weighted: bool, **fields: Any) -> Table:
     return validate(Table, Document(f"table {config.name!r}", data | fields))
 
 
-def initialize(engine: Engine, configs: Sequence[Any], weights: Sequence[Tensor], seed: int) -> None:
+def initialize(states: TableStates, configs: Sequence[Any], weights: Sequence[Tensor], seed: int) -> None:
     """Keeps weights that exist. Those on `meta` are drawn by position, or by a custom `init_fn`."""
-    unsynced = []
-    for config, weight, (stored, *_) in zip(configs, weights, stored_tables(engine), strict=True):
-        bounds = _uniform_bounds(config)
+    group, custom, kept = states.engine.group, {}, []
+    for number, (config, weight, (stored, *_)) in enumerate(
+        zip(configs, weights, states.stored, strict=True)
+    ):
         if not weight.is_meta:
-            copy(engine.group, [(Stored.whole(weight.detach(), range(engine.group.size)), stored)])
-        elif bounds is None:
+            copy(group, [(Stored.whole(weight.detach(), range(group.size)), stored)])
+            kept.append(number)
+        elif (bounds := _uniform_bounds(config)) is None:
             warnings.warn(
                 f"table {config.name!r}: its init_fn runs on each shard, "
                 "so its first weights depend on the layout",
                 stacklevel=2,
             )
-            with torch.no_grad():
-                for tensor in stored.local.values():
-                    config.init_fn(tensor)
+            custom[number] = config
         else:
             for index, tensor in stored.local.items():
                 rows, (columns,) = stored.blocks[index].ranges
                 fill_uniform(tensor, rows, columns, config.name, seed, *bounds)
-            continue
-        # Each rank drew its own values, and copies have to start alike.
-        firsts = [Block(block.ranges, block.holders[:1]) for block in stored.blocks]
-        unsynced.append((Stored(firsts, stored.local, stored.dtype), stored))
-    copy(engine.group, [pair for pair in unsynced if any(len(block.holders) > 1 for block in pair[1].blocks)])
+    draw_again(states, custom)
+    # Each rank built its own unsharded model, and copies have to start alike.
+    states.equalise(kept)
+    states.note_writes()
+
+
+@torch.no_grad()
+def draw_again(states: TableStates, configs: Mapping[int, Any]) -> None:
+    """Runs these tables' `init_fn` on each tile.
+
+    Ranks draw their own values, so copies are then made equal.
+    """
+    for number, config in configs.items():
+        states.flush(number)
+        for tensor in states.stored[number][0].local.values():
+            config.init_fn(tensor)
+    states.equalise(configs)
 
 
 def _uniform_bounds(config: Any) -> tuple[float, float] | None:

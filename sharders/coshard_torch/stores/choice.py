@@ -14,7 +14,7 @@ from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.stores.flat import FlatStore
 from coshard_torch.stores.host import HostStore
 from coshard_torch.stores.optimizer import OptimizerSpec
-from coshard_torch.stores.store import Store
+from coshard_torch.stores.store import Store, needs_dense_gradient
 
 # fbgemm's CPU backward numbers rows with int32, and its GPU kernels are reported wrong above this width.
 _MOST_CPU_ROWS = 2**31 - 1
@@ -25,7 +25,7 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
     """`auto` takes fbgemm where it serves, except on a CPU that has a compiled back end, which is quicker."""
     is_wanted = kernel == "fbgemm" or (kernel == "auto" and (device.type != "cpu" or backend is REFERENCE))
     # Replicas need their gradient in hand to sum it, and rounding that is the same on every copy.
-    if is_wanted and shape.key.copies == "one" and shape.stacks:
+    if is_wanted and shape.stacks and not needs_dense_gradient(shape) and device.type != "meta":
         obstacle = fbgemm_obstacle(shape, device)
         if obstacle is None:
             from coshard_torch.stores.fbgemm import FbgemmStore
@@ -33,7 +33,7 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
             return FbgemmStore(shape, backend, device)
         if kernel == "fbgemm":
             raise InputError(f"the fbgemm kernel cannot be used: {obstacle}; pass kernel='auto'")
-    if shape.key.host_cache is None or device.type == "cpu":
+    if shape.key.host_cache is None or device.type in ("cpu", "meta"):
         return FlatStore(shape, backend, device)
     return HostStore(
         shape, backend_for(torch.device("cpu"), "torch" if kernel == "torch" else "auto"), backend

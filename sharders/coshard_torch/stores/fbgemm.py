@@ -29,6 +29,7 @@ _OPTIMIZER_TYPES = {
     "adagrad": EmbOptimType.EXACT_ADAGRAD,
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
     "adam": EmbOptimType.ADAM,
+    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
 }
 # fbgemm's own, which it wants even for a table that has no cache.
 _DEFAULT_CACHE_FRACTION = 0.2
@@ -53,27 +54,34 @@ class FbgemmStore(Store):
 
     def look_up(
         self, bags: Bags, replies: Records, vectors: Vectors, learns: bool
-    ) -> dict[Stack, GradientEdge]:
+    ) -> dict[Stack, GradientEdge | None]:
         edges = {}
         for stack in self.shape.stacks:
             staging = Staging.of(replies, stack)
             sums = self._forward(staging, bags, learns)
-            if sums.requires_grad:
-                # Holding the graph's edge and not the sums lets them be freed once they are in place.
-                edges[stack] = get_gradient_edge(sums)
+            edges[stack] = self._edge(sums)
             staging.place(sums.detach(), vectors, self._backend.assemble)
         return edges
 
     def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
+        edges = cast(dict[Stack, GradientEdge | None] | None, memo)
+        for stack in self.shape.stacks:
+            staging = Staging.of(replies, stack)
+            edge = self._edge(self._forward(staging, bags, learns=True)) if edges is None else edges[stack]
+            if edge:
+                gradient = staging.collect(gradients, self._backend.scatter)
+                torch.autograd.backward([edge], [gradient if scale == 1 else gradient.mul_(scale)])
         self.step += 1
-        for stack, edge in cast(dict[Stack, GradientEdge], memo).items():
-            gradient = Staging.of(replies, stack).collect(gradients, self._backend.scatter)
-            torch.autograd.backward([edge], [gradient if scale == 1 else gradient.mul_(scale)])
 
     def flush(self) -> None:
         for module in self._modules.values():
             module.flush()
             module.reset_cache_states()
+
+    @staticmethod
+    def _edge(sums: Tensor) -> GradientEdge | None:
+        """Holding the graph's edge and not the sums lets them be freed once they are in place."""
+        return get_gradient_edge(sums) if sums.requires_grad else None
 
     def _forward(self, staging: Staging, bags: Bags, learns: bool) -> Tensor:
         module, (rows, offsets, weights) = self._modules[staging.stack], staging.bags(bags)

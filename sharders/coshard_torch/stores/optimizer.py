@@ -1,8 +1,9 @@
 """The optimizers that are fused into the update, each as a `Rule` for every step."""
 
+import math
 import zlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from coshard.workload.model import Optimizer
 from coshard_torch.primitives.data import NOISE_LEVELS, Rule
@@ -16,26 +17,34 @@ class State(NamedTuple):
     per_row: bool = False
 
 
+FusedName = Optimizer | Literal["partial_rowwise_adam"]
 _STATES = {
     "sgd": (),
     "adagrad": (State("momentum1", "squares"),),
     "rowwise_adagrad": (State("momentum1", "squares", per_row=True),),
     "adam": (State("momentum1", "momenta"), State("exp_avg_sq", "squares")),
+    "partial_rowwise_adam": (State("momentum1", "momenta"), State("exp_avg_sq", "squares", per_row=True)),
 }
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """The defaults are fbgemm's, as in TorchRec. Weight decay acts only on the rows that were read."""
+    """The defaults are fbgemm's, as in TorchRec. Weight decay acts only on the rows that were read.
 
-    name: Optimizer = "sgd"
+    An `external` table is not updated: its gradient is handed to the model's own optimizer. `frozen` only
+    keeps tables that began so in a store of their own, which a step can then skip.
+    """
+
+    name: FusedName = "sgd"
     lr: float = 0.01
     eps: float = 1e-8
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
     decoupled_decay: bool = True
     initial_accumulator: float = 0.0
+    max_gradient: float = math.inf
     frozen: bool = False
+    external: bool = False
     stochastic_rounding: bool = True
     fbgemm_options: tuple[tuple[str, Any], ...] = ()
 

@@ -15,12 +15,21 @@ from coshard_torch.stores.optimizer import OptimizerSpec
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+def needs_dense_gradient(shape: StoreShape) -> bool:
+    return shape.key.copies != "one" or cast(OptimizerSpec, shape.key.optimizer).external
+
+
 class Store(ABC):
     """`step` counts the updates. It is the same on every rank, whether or not the rank holds a tile."""
 
     def __init__(self, shape: StoreShape) -> None:
         self.shape, self.optimizer = shape, cast(OptimizerSpec, shape.key.optimizer)
         self.lr, self.step = self.optimizer.lr, 0
+
+    @property
+    def sums_gradients(self) -> bool:
+        """Whether its gradient is made for every row, and summed over ranks, before it is used."""
+        return needs_dense_gradient(self.shape)
 
     @abstractmethod
     def matrices(self, stack: Stack) -> list[Tensor]:
@@ -32,7 +41,7 @@ class Store(ABC):
 
     @abstractmethod
     def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
-        """Trains the rows that were read, with their gradients times `scale`."""
+        """Trains the rows that were read, with their gradients times `scale`. Without a memo it makes do."""
 
     def flush(self) -> None:  # noqa: B027
         """Writes back and empties any cache, so that the matrices may be read and written."""

@@ -25,7 +25,7 @@ DeviceName = Annotated[
 Timeout = Annotated[float, Option(min=1, help="Seconds to wait for a dead or frozen rank.")]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_LOST_RANK = re.compile(r"Timed out|timed out|Connection (closed|reset)|Broken pipe|Read error|NCCL|HCCL")
+_LOST_RANK = re.compile(r"Timed out|timed out|Connection (closed|reset)|Broken pipe|Read error|[Tt]imeout")
 
 
 def main(command: Callable[..., None], name: str) -> None:
@@ -59,18 +59,27 @@ def joined(device: str | None, timeout: float) -> Iterator[comm.Group]:
             keep_freed_memory()
         yield comm.world()
     except RuntimeError as error:
-        if not _LOST_RANK.search(str(error)):
+        if (cause := explain_failure(error, timeout)) is None:
             raise
-        detail = re.sub(r"^\[.*?\] ", "", str(error).splitlines()[0])
-        say(
-            f"error: rank {os.environ.get('RANK', 0)}: another rank died, "
-            f"or was silent for {timeout:g} s ({detail})"
-        )
+        say(f"error: rank {os.environ.get('RANK', 0)}: {cause}")
         sys.stdout.flush()
-        # An orderly exit would wait for the lost rank once more.
+        # An orderly exit would wait for the failed collective once more.
         os._exit(1)
     finally:
         comm.release()
+
+
+def explain_failure(error: RuntimeError, timeout: float) -> str | None:
+    """What to tell the user of a failed collective, with the library's own words.
+
+    None for any other error.
+    """
+    text = re.sub(r"^\[.*?\] ", "", str(error).strip())
+    if _LOST_RANK.search(text):
+        return f"another rank died, or was silent for {timeout:g} s ({text})"
+    if library := re.search("NCCL|HCCL", text):
+        return f"{library[0]} failed: {text}"
+    return None
 
 
 def local_world_size(group: comm.Group) -> int:

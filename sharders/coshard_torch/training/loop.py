@@ -17,7 +17,7 @@ from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
 from coshard_torch.checkpoint import folder
 from coshard_torch.checkpoint.api import load_checkpoint, save_checkpoint
-from coshard_torch.checkpoint.entries import table_name
+from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.training.clicks import Source

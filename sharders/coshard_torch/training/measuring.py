@@ -18,11 +18,13 @@ from coshard.cost.traffic import ring_bytes
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
 from coshard.workload.model import Table
-from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.group import Group
+from coshard_torch.engine.autograd import PendingOutput
 from coshard_torch.engine.context import BatchShape, Settings
 from coshard_torch.engine.engine import Engine
 from coshard_torch.engine.ids import ReceivedIds
+from coshard_torch.engine.start_up import checked_backend
+from coshard_torch.engine.vectors import Training
 from coshard_torch.primitives.data import Batch, Vectors
 from coshard_torch.stores.flat import FlatStore
 from coshard_torch.stores.optimizer import OptimizerSpec
@@ -93,7 +95,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         plan.machine.local_world_size,
         group.device,
         Settings(),
-        backend_for(group.device, "auto"),
+        checked_backend(group, group.device, "auto", tables, optimizers),
     )
     for store in engine.stores:
         for stack in store.shape.stacks:
@@ -105,11 +107,11 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         return engine.send_counts(next(batches), shape).wait().wait()
 
     def step() -> None:
-        output = engine.look_up(route(), 1 / group.size).wait()
+        output = PendingOutput(engine, route(), Training(1 / group.size), {}).wait()
         output.backward(output.detach())
 
     routed = [route() for _ in range(_BATCHES)]
-    steps = [(each.bags, each.shaped.vector_layout(each.counts)) for each in routed]
+    steps = [(each.bags, each.asked.shaped.vector_layout(each.counts)) for each in routed]
     arena = torch.zeros(max(layout.host.arena_size for _, layout in steps), device=group.device)
     vectors = Vectors(arena, arena.new_zeros(max(layout.host.output_size for _, layout in steps)))
     turns = cycle(steps)
@@ -118,7 +120,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         bags, layout = next(turns)
         for store in engine.stores:
             memo = store.look_up(bags, layout.replies, vectors, learns=updates)
-            if updates and isinstance(store, FlatStore) and store.shape.key.copies != "one":
+            if updates and isinstance(store, FlatStore) and store.sums_gradients:
                 sums = arena.new_zeros(store.shape.values)
                 store.sum_gradients(bags, layout.replies, vectors, sums)
                 store.apply(sums, sums[:0], 1.0)

@@ -19,7 +19,7 @@ from coshard.errors import InputError
 from coshard.plan.model import Plan
 from coshard.profile.samples import Samples
 from coshard.workload.model import Table
-from coshard_torch.checkpoint.entries import table_name
+from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.conversion import sharding_plan

@@ -1,25 +1,35 @@
 """torch's private names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d
 from torch.distributed._shard.metadata import ShardMetadata
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensor, custom_sharded_op_impl
 from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
 from torch.distributed._shard.sharded_tensor.shard import Shard
 from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
+from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "EnumerableShardingSpec",
+    "LazyShardedTensor",
     "Shard",
     "ShardMetadata",
     "ShardedTensor",
     "apply_optimizer_in_backward",
     "declared_optimizers",
+    "graph_is_retained",
+    "job_store",
     "make_sharded_tensor",
+    "mark_as_fused",
     "optimizers_in_backward",
+    "timeout_of",
+    "tree_map_only",
+    "writes_to",
 ]
 
 
@@ -33,6 +43,82 @@ def make_sharded_tensor(
     """Every rank knows all the shards already, so this needs no collective."""
     metadata = ShardedTensorMetadata(shards, torch.Size(size), TensorProperties(dtype=dtype))
     return ShardedTensor._init_from_local_shards_and_global_metadata(local, metadata, process_group)
+
+
+class LazyShardedTensor(ShardedTensor):
+    """Its metadata is at hand, and its shards are those of `fetch()`, which is called whenever they are
+    needed.
+    """
+
+    fetch: Callable[[], ShardedTensor]
+
+    @classmethod
+    def of(
+        cls,
+        fetch: Callable[[], ShardedTensor],
+        shards: list[ShardMetadata],
+        size: Sequence[int],
+        dtype: torch.dtype,
+        process_group: Any,
+    ) -> "LazyShardedTensor":
+        properties = {"dtype": dtype, "layout": torch.strided, "pin_memory": False, "requires_grad": False}
+        made: LazyShardedTensor = cls.__new__(cls, EnumerableShardingSpec(shards), *size, **properties)
+        made._prepare_init(process_group=process_group)  # type: ignore[no-untyped-call]
+        made.fetch = fetch
+        return made
+
+    @property
+    def _local_shards(self) -> list[Shard]:
+        return self.fetch()._local_shards
+
+    @_local_shards.setter
+    def _local_shards(self, _: list[Shard]) -> None:
+        """torch begins with an empty list."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.fetch().__reduce_ex__(protocol)
+
+
+def graph_is_retained() -> bool:
+    """During a backward pass, whether it was called with `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """Rises with each change in place, through the tensor or any view of it."""
+    return int(tensor._version)
+
+
+def job_store() -> Any:
+    return distributed_c10d._get_default_store()
+
+
+def timeout_of(process_group: Any, device: torch.device) -> float:
+    """In seconds. A back end that does not say is taken to have torch's default."""
+    options = getattr(process_group._get_backend(device), "options", None)
+    return float(getattr(options, "_timeout", default_pg_timeout).total_seconds())
+
+
+def mark_as_fused(parameter: torch.Tensor, optimizer: Any) -> None:
+    """So that TorchRec's `in_backward_optimizer_filter` keeps it from the dense optimizer."""
+    parameter._in_backward_optimizers = [optimizer]  # type: ignore[attr-defined]
+
+
+def _device_of_shards(
+    types: Any, args: Any = (), kwargs: Any = None, process_group: Any = None
+) -> torch.device:
+    """On a rank that has no shard, torch asks CUDA for its device, whatever the job runs on."""
+    sharded = args[0]
+    if sharded._local_shards:
+        return torch.device(sharded._local_shards[0].tensor.device)
+    kind = next((each.placement.device().type for each in sharded.metadata().shards_metadata), "cpu")
+    if kind in ("cpu", "meta"):
+        return torch.device(kind)
+    return torch.device(kind, torch.get_device_module(kind).current_device())
+
+
+# Loading a checkpoint reads the device of every ShardedTensor, stock sharders' too.
+custom_sharded_op_impl(torch.Tensor.device.__get__)(_device_of_shards)
 
 
 def declared_optimizers(parameter: torch.Tensor) -> list[tuple[type, dict[str, Any]]]:

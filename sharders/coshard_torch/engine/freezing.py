@@ -1,0 +1,28 @@
+"""A step's requests without those of some tables, for when part of a store is frozen after sharding."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from coshard.arrays import edges_of, starts_of
+from coshard.schedule.routing import Routing
+from coshard_torch.primitives.data import Bags, Records
+from coshard_torch.primitives.indexing import Runs, offsets_of
+
+
+def without_tables(
+    tables: Collection[int], routing: Routing, bags: Bags, replies: Records
+) -> tuple[Bags, Records]:
+    """Their replies keep their numbers, and have no vectors."""
+    is_kept = np.array(
+        [held.table not in tables for store in routing.stores for held in store.held], dtype=bool
+    ).repeat(np.concatenate([store.tiles["replies"] for store in routing.stores]))
+    old, new, id_counts = replies.host, replies.host.copy(), np.diff(bags.id_edges) * is_kept
+    new["vectors"] *= is_kept
+    new["first_vector"] = starts_of(new["vectors"])
+    ids = Runs(id_counts, replies.device).positions(bags.id_edges[:-1])
+    lengths = bags.offsets.diff()[Runs(new["vectors"], replies.device).positions(old["first_vector"])]
+    weights = None if bags.weights is None else bags.weights[ids]
+    return Bags(bags.rows[ids], offsets_of(lengths), weights, edges_of(id_counts)), Records(
+        new, replies.device
+    )

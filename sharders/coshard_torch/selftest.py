@@ -1,0 +1,154 @@
+"""Checks and times Coshard on this hardware: `python -m coshard_torch.selftest`, alone or under torchrun.
+
+It needs neither TorchRec nor fbgemm.
+"""
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from typer import Option
+
+from coshard.cli.console import say
+from coshard.errors import CoshardError
+from coshard.files.text import printable, require_writable, write_text
+from coshard.placement.layout import Layout, Region
+from coshard.placement.mesh import Mesh, Shard
+from coshard.workload.model import Table
+from coshard_torch.backends.choice import backend_for
+from coshard_torch.comm.agreement import together
+from coshard_torch.comm.checks import COLLECTIVE_CHECKS
+from coshard_torch.comm.group import Group
+from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
+from coshard_torch.engine.real_ids import misrouted
+from coshard_torch.engine.samples import large_case, small_cases
+from coshard_torch.engine.timing import copy_bandwidth, median_ms, time_calls
+from coshard_torch.engine.trial import PRIMITIVES, Call, first_difference, first_line, run_trial
+from coshard_torch.primitives.backend import REFERENCE, Backend
+from coshard_torch.training import job
+
+__all__: list[str] = []
+
+_PACKAGES = ("coshard", "torch", "torch_npu", "triton", "triton-ascend", "numba", "torchrec", "fbgemm-gpu")
+# An accelerator needs this much more work than a CPU core before its fixed costs fade.
+_ACCELERATOR_SCALE = 16
+_REPEATS = 3
+
+
+def selftest(
+    output: Annotated[Path, Option("--output", "-o", help="The report to write.")] = Path(
+        "coshard-selftest.txt"
+    ),
+    timing: Annotated[bool, Option(help="Also time the back ends against each other.")] = True,
+    device: job.DeviceName = None,
+    timeout: job.Timeout = DEFAULT_TIMEOUT_SECONDS,
+) -> None:
+    """Check each primitive and collective on the device, and write a report. Exits 1 if a check fails."""
+    with job.joined(device, timeout) as group:
+        together(group, lambda: require_writable(output) if group.rank == 0 else None)
+        backends = list(dict.fromkeys([backend_for(group.device, "auto"), REFERENCE]))
+        lines, failed = [*_machine(group), ""], 0
+        for name, check in _checks(group, backends):
+            faults = [
+                (rank, each) for rank, each in enumerate(group.all_gather_data(_outcome(check))) if each
+            ]
+            lines.append(
+                f"FAILED  {name}: on rank {faults[0][0]}, {faults[0][1]}" if faults else f"ok      {name}"
+            )
+            failed += bool(faults)
+            if group.rank == 0:
+                say(lines[-1])
+        if timing and not failed:
+            lines += ["", *_timings(backends, group.device)]
+        lines += ["", f"{failed} checks failed." if failed else "All checks passed."]
+        if group.rank == 0:
+            write_text(output, "\n".join(lines) + "\n")
+            print(*map(printable, lines), f"wrote {output}", sep="\n", flush=True)
+        # torchrun ends the others when one rank fails, so the report has to be out first.
+        group.barrier()
+        if failed:
+            raise CoshardError(f"{failed} checks failed; attach {output} to a bug report")
+
+
+def _machine(group: Group) -> Iterator[str]:
+    kind = group.device.type
+    name = (
+        platform.machine() if kind == "cpu" else torch.get_device_module(kind).get_device_name(group.device)
+    )
+    yield f"{group.size} × {kind} ({name}), over {dist.get_backend_config()}"
+    versions = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
+    yield ", ".join(
+        [f"Python {platform.python_version()}", *(f"{p} {versions[p]}" for p in _PACKAGES if p in versions)]
+    )
+
+
+def _checks(group: Group, backends: list[Backend]) -> Iterator[tuple[str, Callable[[], str | None]]]:
+    """Each check says what is wrong, or nothing."""
+    for backend in backends:
+        for name, case in small_cases().items():
+            yield (
+                f"{backend.name}: every primitive on {name}",
+                partial(first_difference, case, backend, group.device),
+            )
+        yield f"{backend.name}: routing ids of up to 2^40", partial(_large_ids, backend, group.device)
+    for name, is_right in COLLECTIVE_CHECKS.items():
+        yield f"collective: {name}", partial(_collective, is_right, group)
+
+
+def _collective(is_right: Callable[[Group], bool], group: Group) -> str | None:
+    return None if is_right(group) else "the result is wrong"
+
+
+def _outcome(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except Exception as error:  # Whatever a compiler or a driver raises belongs in the report.
+        return first_line(error)
+
+
+def _large_ids(backend: Backend, device: torch.device) -> str | None:
+    table = Table(name="t", num_embeddings=2**40, embedding_dim=4)
+    for split_factor in (1, 7, table.num_embeddings):
+        region = Region(Mesh([0, 1, 2]), (Shard(0, split_factor=split_factor),))
+        for layout in (Layout((region,)), Layout((region,), "unique")):
+            wrong, tried = misrouted(table, layout, backend, device)
+            if wrong:
+                return f"{wrong} of {tried} ids would read another row"
+    return None
+
+
+def _timings(backends: list[Backend], device: torch.device) -> Iterator[str]:
+    scale = 1 if device.type == "cpu" else _ACCELERATOR_SCALE
+    case, bandwidth = large_case(scale), copy_bandwidth(device)
+    yield f"One step of {len(case.batch.ids):,} ids of width 128. A copy moves {bandwidth / 1e6:,.0f} GB/s."
+    yield "Below are the median ms, and the bytes that must be moved in that time as a share of the copy's."
+    yield f"{'':14}" + "".join(f"{backend.name:>18}" for backend in backends)
+    columns, peer_ms = [], 0.0
+    for backend in backends:
+        calls = run_trial(case, backend, device, keeps_results=False)
+        columns.append(time_calls(calls, device, _REPEATS))
+        peer_ms = _embedding_bag_ms(calls, device)
+    for name in PRIMITIVES:
+        timed = (column[name] for column in columns)
+        yield f"{name:14}" + "".join(f"{ms:12.3f} {size / ms / bandwidth:5.2f}" for ms, size in timed)
+    yield f"The same lookup by torch's embedding_bag, into a matrix of its own, takes {peer_ms:.3f} ms."
+
+
+def _embedding_bag_ms(calls: list[Call], device: torch.device) -> float:
+    storage, bags, *_ = next(call for call in calls if call.name == "look_up").arguments
+    matrix = storage.weights.view(storage.shape.rows, -1)
+    return median_ms(
+        lambda: F.embedding_bag(bags.rows, matrix, bags.offsets, mode="sum", include_last_offset=True),
+        device,
+        _REPEATS,
+    )
+
+
+if __name__ == "__main__":
+    job.main(selftest, "selftest")

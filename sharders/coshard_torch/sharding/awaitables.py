@@ -1,0 +1,64 @@
+"""The engine's stages, in the forms that TorchRec waits for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torchrec.distributed.types import Awaitable, LazyAwaitable
+
+from coshard_torch.engine.ids import CountsInFlight, IdsInFlight
+
+T = TypeVar("T")
+
+
+def outside_inference_mode(action: Callable[[], T]) -> T:
+    """A step keeps some of its tensors for later steps, and gloo fills others from a thread of its own."""
+    if not torch.is_inference_mode_enabled():
+        return action()
+    with torch.inference_mode(False), torch.no_grad():
+        return action()
+
+
+class IdStage(Awaitable):
+    """It lets go of the stage's buffers when it is done."""
+
+    def __init__(self, stage: CountsInFlight | IdsInFlight) -> None:
+        super().__init__()
+        self._stage = [stage]
+
+    def _wait_impl(self) -> Any:
+        following: Any = outside_inference_mode(self._stage.pop().wait)
+        return IdStage(following) if isinstance(following, IdsInFlight) else following
+
+
+class Output(LazyAwaitable):
+    """Stands in for the output, and waits for the vectors when it is first used."""
+
+    def __init__(self, finish: Callable[[], Any]) -> None:
+        super().__init__()
+        self._finish = [finish]
+        self._value = None
+        self._grad_enabled = torch.is_grad_enabled()
+
+    def _wait_impl(self) -> Any:
+        if self._finish:
+            self._value = outside_inference_mode(self._finished)
+        return self._value
+
+    def _finished(self) -> Any:
+        # A first look under no_grad, for a metric, must not cut the tables off from the loss.
+        with torch.set_grad_enabled(self._grad_enabled):
+            return self._finish.pop()()
+
+    def __getitem__(self, key: str) -> Any:
+        return self.wait()[key]
+
+
+class SequenceOutput(Output):
+    def __iter__(self) -> Any:
+        return iter(self.wait())
+
+    def __len__(self) -> int:
+        return len(self.wait())

@@ -1,0 +1,71 @@
+"""All that the ranks must agree on before they build a collection's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from coshard.errors import InputError
+from coshard.workload.model import Table
+from coshard_torch.comm.agreement import together
+from coshard_torch.comm.group import Group
+from coshard_torch.engine.context import Settings
+from coshard_torch.engine.engine import Engine
+from coshard_torch.engine.start_up import checked_backend
+from coshard_torch.sharding.collection_plan import CollectionPlan
+from coshard_torch.stores.optimizer import OptimizerSpec
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A collection's tables with their plan."""
+
+    tables: Sequence[Table]
+    optimizers: Sequence[OptimizerSpec]
+    plan: CollectionPlan
+    settings: Settings
+    output_dtype: torch.dtype
+
+    def checked(self, world_size: int) -> Blueprint:
+        plan = self.plan
+        if plan.world_size != world_size:
+            raise InputError(
+                f"the plan is for a world size of {plan.world_size}, and the job has {world_size}; "
+                "start that many ranks, or plan again"
+            )
+        for table, optimizer in zip(self.tables, self.optimizers, strict=True):
+            if plan[table.name].shape != table.shape:
+                raise InputError(
+                    f"table {table.name!r} has the shape {table.shape} in the model, "
+                    f"and {plan[table.name].shape} in the plan; plan again"
+                )
+            try:
+                plan[table.name].layout.check(table.shape, world_size, table.pooled)
+            except InputError as error:
+                raise InputError(f"the plan does not suit table {table.name!r}: {error}") from None
+            tiles = plan[table.name].layout.tiles(table.shape) if optimizer.external else []
+            if len(tiles) > 1 or any(len(tile.holders) < world_size for tile in tiles):
+                raise InputError(
+                    f"table {table.name!r} is on the dense kernel, so the model's own optimizer trains it, "
+                    "and it has to be replicated on all ranks; plan it so"
+                )
+        return self
+
+    def digest(self) -> str:
+        tables = [(table.name, table.shape, table.feature_names, table.data_type) for table in self.tables]
+        # Equal optimizers share a store, so which are equal decides the messages; their values do not.
+        kinds = {spec: number for number, spec in enumerate(dict.fromkeys(self.optimizers))}
+        optimizers = [
+            (kinds[spec], spec.name, spec.external, spec.frozen, spec.needs_rows_read)
+            for spec in self.optimizers
+        ]
+        return self.plan.digest(tables, optimizers, replace(self.settings, kernel="auto"))
+
+    def build(self, group: Group, device: torch.device) -> Engine:
+        """Every rank calls this. If any of them fails, all raise."""
+        layouts, settings = [self.plan[table.name].layout for table in self.tables], self.settings
+        backend = checked_backend(group, device, settings.kernel, self.tables, self.optimizers)
+        given = self.tables, layouts, self.optimizers, group, self.plan.local_world_size
+        return together(group, lambda: Engine(*given, device, settings, backend))

@@ -22,6 +22,7 @@ _SUPPORT = ("numba", "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tq
 _IMPORT_SECONDS = 180
 # PyPI's CUDA builds of fbgemm have code for sm_80 and later, and none for a V100 or a T4.
 _OLDEST_GPU = (8, 0)
+_OLDEST_TYPER = (0, 19)
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
@@ -39,7 +40,7 @@ def examine() -> Report:
         *(f"{name} {versions.get(name, 'is not installed')}" for name in _PACKAGES),
     ]
     lines.append(f"NVIDIA driver {'found' if has_driver else 'not found'}")
-    lines += gpu_notes(_gpu_capabilities() if has_driver else [])
+    lines += typer_notes(_installed("typer")) + gpu_notes(_gpu_capabilities() if has_driver else [])
     found = list(faults(versions, has_driver)) or list(_import_faults())
     if not found:
         return Report([*lines, "ok: planning and training are ready"], [])
@@ -67,6 +68,15 @@ def faults(versions: Mapping[str, str], has_driver: bool) -> Iterator[str]:
     for name in ("torchrec", *builds):
         if name in versions and _release(versions[name]) != wanted:
             yield f"{name} {versions[name]} does not match torch {versions['torch']}, which needs {wanted}"
+
+
+def typer_notes(version: str | None) -> list[str]:
+    """An older one crashes beside a current click, where it should ask for a missing argument."""
+    if version is None or tuple(map(int, _release(version).split("."))) >= _OLDEST_TYPER:
+        return []
+    return [
+        f"warning: typer {version} is too old; run: pip install 'typer>={_OLDEST_TYPER[0]}.{_OLDEST_TYPER[1]}'"
+    ]
 
 
 def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from coshard.doctor import faults, remedy
+from coshard.doctor import faults, gpu_notes, remedy, typer_notes
 from tests.support.commands import coshard, run
 from tests.support.recorded import ROOT, WORKLOADS
 
@@ -232,3 +232,16 @@ def test_doctor_names_a_wrong_mix_and_its_remedy(versions, driver, fault, mends)
 
 def test_doctor_passes_the_tests_own_environment():
     assert coshard("doctor").returncode == 0
+
+
+def test_doctor_warns_of_a_gpu_that_the_cuda_extra_has_no_build_for():
+    assert gpu_notes([(8, 0), (9, 0)]) == []
+    (note,) = gpu_notes([(7, 0), (7, 0), (9, 0)])
+    assert "sm_70" in note
+    assert "no build for a V100" in note
+
+
+def test_doctor_warns_of_a_typer_that_the_package_does_not_allow():
+    oldest = re.search(r"typer>=([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
+    assert typer_notes(oldest) == []
+    assert typer_notes("0.15.0") == [f"warning: typer 0.15.0 is too old; run: pip install 'typer>={oldest}'"]

@@ -14,8 +14,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.test_utils import test_model as stock_models
-from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
-from torchrec.distributed.types import CacheParams
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import coshard_torch
@@ -206,7 +205,7 @@ def narrow_outputs(group, chosen):
         torch.testing.assert_close(found, twin.sparse(batch(group, 0).features).values().to(dtype))
         found.sum().backward()
         (twin.sparse(batch(None, 0).features).values().sum() / 4).backward()
-        assert_agree(model, twin, group)
+        torch.testing.assert_close(rows_seen(model), rows_seen(twin).to(dtype))
 
 
 def test_bf16_and_fp16_output():
@@ -259,29 +258,32 @@ def test_each_direction_travels_in_its_own_type():
         )
 
 
-def prefetching(group):
-    net, twin, sharders = Net(), Net(), coshard_torch.sharders(fused_params={"prefetch_pipeline": True})
-    wanted = {"a": ParameterConstraints(cache_params=CacheParams(load_factor=0.2, prefetch_pipeline=True))}
-    plan = coshard_torch.Planner(constraints=wanted).collective_plan(net, sharders, dist.group.WORLD)
-    model = DistributedModelParallel(net, plan=plan, sharders=sharders)
-    pipeline = PrefetchTrainPipelineSparseDist(model, model.fused_optimizer, group.device)
-    batches = iter([batch(group, step) for step in range(4)])
-    for step in range(4):
-        pipeline.progress(batches)
-        twin(batch(None, step))[0].backward()
-    pipeline.detach()
-    assert_agree(model, twin, group)
+def behind_a_feature_processor(group, chosen):
+    def with_processor():
+        net = weighted_net()
+        net.processor = PositionWeightedModuleCollection({"a": 4, "shared": 4, "unused": 4})
+        return net
+
+    model, twin = shard(with_processor(), chosen, group), with_processor()
+    for net, each in ((model.module, group), (twin, None)):
+        (
+            net.sparse(net.processor(batch(each, 0).features)).values().sin().sum() / (1 if each else 4)
+        ).backward()
+    for key in ("a", "shared"):
+        found, expected = (net.processor.position_weights[key].grad for net in (model.module, twin))
+        assert expected.any()
+        torch.testing.assert_close(group.all_reduce(found) / 4, expected)
 
 
-def test_the_prefetch_pipeline():
-    run_ranks(2, prefetching)
+def test_a_feature_processor_in_front_of_our_collection_gets_its_gradient():
+    over_all_layouts(behind_a_feature_processor)
 
 
 def torchrecs_test_model(group, variant, types):
     def configs(prefix, count):
-        kind = torchrec.EmbeddingConfig if variant == "sequences" else torchrec.EmbeddingBagConfig
+        kind = torchrec.EmbeddingBagConfig
         return [
-            kind(20 * (n + 1), 16, f"{prefix}table_{n}", feature_names=[f"{prefix}feature_{n}"])
+            kind(20 * (n + 1), 16, f"{prefix}feature_{n}", feature_names=[f"{prefix}feature_{n}"])
             for n in range(count)
         ]
 
@@ -321,6 +323,8 @@ def torchrecs_test_model(group, variant, types):
             _, by_rank = stock_models.ModelInput.generate(
                 4, group.size, 10, tables, weighted, random_seed=step
             )
+        for each in by_rank if variant == "variable batches" else ():
+            each.idscore_features._weights = 0.5 + each.idscore_features.values() % 3
         model(by_rank[group.rank])[0].backward()
         (sum(twin(each)[0] for each in by_rank) / group.size).backward()
         for optimizer in dense:

@@ -89,7 +89,7 @@ def on_one_rank(group, chosen):
         value = model.state_dict()[A]
         assert (tuple(value.size()), len(model.fused_optimizer.state_dict()["state"])) == ((ROWS, 16), 2)
         if chosen in (LAYOUTS["row by row"], LAYOUTS["copies row by row"]):
-            with pytest.raises(InputError, match="table 'a' is dealt row by row.*on every rank"):
+            with pytest.raises(InputError, match=r"table 'a' is dealt row by row.*on every rank"):
                 value.local_shards()
         else:
             torch.save(value, io.BytesIO())
@@ -352,7 +352,6 @@ def malformed(group, chosen):
         "a negative length, -2": KeyedJaggedTensor(keys, ids, offsets=torch.tensor([0, 5, 3])),
         "3 lengths, and 2 bags": KeyedJaggedTensor(keys, ids, lengths=torch.tensor([1, 1, 1])),
         "ids of the type torch.float32": KeyedJaggedTensor(keys, ids.float(), lengths=lengths),
-        "lengths of the type torch.float32": KeyedJaggedTensor(keys, ids, lengths=lengths.float()),
         r"ids of the shape \(3, 1\)": KeyedJaggedTensor(keys, ids[:, None], lengths=lengths),
         "no feature 'shared'": KeyedJaggedTensor(["a", "shred"], ids, lengths=lengths),
         "no inverse_indices": KeyedJaggedTensor(

@@ -14,6 +14,7 @@ import typer
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.planner import Topology
+from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
 from torchrec.streamable import Pipelineable
 
 import coshard
@@ -95,13 +96,20 @@ class WithLoss(Model):
         return loss, loss.detach()
 
 
-def pipelined_on_three_streams(group, kernel):
+def pipelined_on_streams(group, kernel, kind):
     layouts = [layout([0, 1], Shard(0), exchange="unique"), layout([0, 1], Replicate())]
     reference = Model(optimizer=torch.optim.Adagrad, eps=1e-3)
-    model = sharded(WithLoss(optimizer=torch.optim.Adagrad, eps=1e-3), layouts, group, kernel=kernel)
-    pipeline = TrainPipelineSparseDist(model, model.fused_optimizer, group.device)
+    model = sharded(
+        WithLoss(optimizer=torch.optim.Adagrad, eps=1e-3),
+        layouts,
+        group,
+        kernel=kernel,
+        fused_params={"prefetch_pipeline": True},
+    )
+    pipeline = kind(model, model.fused_optimizer, group.device)
     # TorchRec makes its streams only for devices that it knows.
     pipeline._memcpy_stream, pipeline._data_dist_stream = standin.Stream(), standin.Stream()
+    pipeline._prefetch_stream, pipeline._default_stream = standin.Stream(), torch.npu.current_stream()
     pipeline._stream_context = torch.npu.stream
     standin.start_stepping()
     batches = iter([Batch(bags_of(range(12)[group.rank :: 2], step)) for step in range(3)])
@@ -111,9 +119,16 @@ def pipelined_on_three_streams(group, kernel):
     assert_same_weights(model, reference, group)
 
 
-@pytest.mark.parametrize("kernel", ["torch", "triton"])
-def test_a_pipeline_orders_and_records_its_streams(kernel):
-    run_ranks(2, pipelined_on_three_streams, kernel, standin={"triton": kernel == "triton"})
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        ("torch", TrainPipelineSparseDist),
+        ("triton", TrainPipelineSparseDist),
+        ("torch", PrefetchTrainPipelineSparseDist),
+    ],
+)
+def test_a_pipeline_orders_and_records_its_streams(kernel, kind):
+    run_ranks(2, pipelined_on_streams, kernel, kind, standin={"triton": kernel == "triton"})
 
 
 def reshard_save_and_resume(group, folder):

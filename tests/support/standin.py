@@ -238,7 +238,8 @@ def _plainly(operator, name, args, kwargs):
     result = operator(
         *(_on_the_cpu(each) if isinstance(each, torch.ScriptObject) else each for each in args), **kwargs
     )
-    for work in tree_leaves(result):
+    # Sends and receives come in batches, so waiting for each in turn would deadlock.
+    for work in () if name in ("send", "recv_") else tree_leaves(result):
         if isinstance(work, torch.ScriptObject):
             dist.distributed_c10d.Work.unbox(work).wait()
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.nn.parallel import DistributedDataParallel
 
 from coshard.errors import CoshardError, InputError
+from coshard.files.quantities import format_bytes
 from coshard.files.text import StrPath
 from coshard_torch.checkpoint import folder
 from coshard_torch.checkpoint.entries import model_entries, on_every_rank, state_entries
@@ -35,7 +37,6 @@ from coshard_torch.upstream.torchrec import process_group_of
 
 # The entries are flat already, and an optimizer's lists have to come back whole.
 _AS_GIVEN: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
-_NEARLY_FULL_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -73,19 +74,19 @@ def save_checkpoint(
         entries = model_entries(model.state_dict())
         for state in states:
             entries.update(state_entries(state, {}))
-    draft = root / _on_rank_0(group, lambda: folder.begin(root))
+    draft = root / _on_rank_0(group, root, lambda: folder.begin(root))
+
+    def record_share() -> dict[str, Any]:
+        with _reporting(root):
+            return {path.name: folder.record(path).to_data() for path in sorted(draft.iterdir())[rank::size]}
+
     try:
         with _reporting(root):
             values = {key: entry.value for key, entry in entries.items()}
             dcp.save(
                 values, checkpoint_id=draft, planner=dcp.DefaultSavePlanner(**_AS_GIVEN), **_among(group)
             )
-        share = together(
-            group,
-            lambda: {
-                path.name: folder.record(path).to_data() for path in sorted(draft.iterdir())[rank::size]
-            },
-        )
+        share = together(group, record_share)
         shares = group.all_gather_data(share) if group else [share]
         manifest = Manifest(
             format="coshard-checkpoint",
@@ -95,7 +96,11 @@ def save_checkpoint(
             files={name: FileRecord(**data) for each in shares for name, data in each.items()},
             output_order=output_orders(model),
         )
-        return root / _on_rank_0(group, lambda: folder.commit(draft, manifest, keep))
+        return root / _on_rank_0(group, root, lambda: folder.commit(draft, manifest, keep))
+    except CoshardError:
+        # A job that saves here first also clears this draft away, and that shows as any kind of error.
+        folder.refuse_if_overtaken(draft)
+        raise
     finally:
         if rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
@@ -188,18 +193,17 @@ def _reporting(path: Path) -> Iterator[None]:
         raise CoshardError(
             f"{path}: rank {rank} failed: {_why(cause, path)}. No earlier checkpoint was changed"
         ) from None
+    except OSError as error:
+        raise CoshardError(f"{path}: {_why(error, path)}. No earlier checkpoint was changed") from None
 
 
 def _why(error: BaseException, path: Path) -> str:
-    """When a write fails, torch reports only that its archive has the wrong length."""
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if is_full or (cause is None and path.exists() and shutil.disk_usage(path).free < _NEARLY_FULL_BYTES):
-        detail = getattr(cause, "strerror", "No space left on device")
-        return f"the disk has no room for the checkpoint ({detail}); free some, or save elsewhere"
-    return str(cause or error)
+    """When a write fails, torch may report only that its archive has the wrong length."""
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if not (is_full or re.search("unexpected pos|file write failed", str(error))):
+        return str(error)
+    free = format_bytes(shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free)
+    return f"the disk is full, or a quota is spent ({free} is free); make room, or save elsewhere"
 
 
 @contextmanager
@@ -246,6 +250,10 @@ def _among(group: Group | None) -> dict[str, Any]:
     return {"process_group": group.process_group} if group else {}
 
 
-def _on_rank_0(group: Group | None, action: Callable[[], str]) -> str:
-    name = together(group, lambda: action() if group is None or group.rank == 0 else "")
+def _on_rank_0(group: Group | None, root: Path, action: Callable[[], str]) -> str:
+    def attempt() -> str:
+        with _reporting(root):
+            return action() if group is None or group.rank == 0 else ""
+
+    name = together(group, attempt)
     return str(group.broadcast_data(name) if group else name)

@@ -95,13 +95,9 @@ def commit(draft: Path, manifest: Manifest, keep: int) -> str:
     older = numbered(folder)
     write_text(draft / MANIFEST, format_json(manifest.model_dump(mode="json"), depth=2) + "\n")
     _sync(draft)
-    if _newest(folder) >= number:
-        raise _another_job(folder)
-    try:
-        final = draft.rename(folder / f"checkpoint-{number:06}")
-    except OSError as error:
-        # Of two jobs that passed the check together, only one can have the name.
-        raise _another_job(folder) if _newest(folder) >= number else error from None
+    refuse_if_overtaken(draft)
+    # Of two jobs that pass that check together, only one can have the name.
+    final = draft.rename(folder / f"checkpoint-{number:06}")
     _newest_seen[folder.resolve()] = number
     _sync(folder)
     for stale in older[: max(0, len(older) + 1 - keep)]:
@@ -111,6 +107,11 @@ def commit(draft: Path, manifest: Manifest, keep: int) -> str:
         if _DRAFT.fullmatch(entry.name) and _number_of_draft(entry) <= number:
             shutil.rmtree(entry, ignore_errors=True)
     return final.name
+
+
+def refuse_if_overtaken(draft: Path) -> None:
+    if _newest(draft.parent) >= _number_of_draft(draft):
+        raise _another_job(draft.parent) from None
 
 
 def _checkpoint_at(path: Path) -> Path | None:

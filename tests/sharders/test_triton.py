@@ -14,17 +14,17 @@ from coshard_torch.engine.samples import case_like
 from coshard_torch.engine.trial import first_difference, run_trial
 from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
-from tests.support.devices import ACCELERATOR, ANY_DEVICE
+from tests.support.devices import ANY_DEVICE, needs_interpreter
 from tests.support.recorded import ROOT
 
 pytest.importorskip("triton")
 
-from coshard_torch.backends.triton import TRITON, kernels, packing, routing, tables
+from coshard_torch.backends.triton import TRITON, kernels, packing, routing, updates
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("device", ANY_DEVICE)
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_interpreter), ANY_DEVICE[1]])
 @pytest.mark.parametrize("seed", range(2 * len(OPTIMIZERS)))
 def test_triton_equals_the_reference(seed, device):
     case = (
@@ -35,11 +35,12 @@ def test_triton_equals_the_reference(seed, device):
     assert first_difference(case, TRITON, torch.device(device)) is None
 
 
+@needs_interpreter
 def test_programs_that_take_several_turns_at_a_record(monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_PROGRAMS", 12)
     monkeypatch.setattr(kernels, "_VALUES_AT_ONCE", 64)
     monkeypatch.setattr(kernels, "_MOST_COLUMNS", 16)
-    for module in (packing, routing, tables):
+    for module in (packing, routing, updates):
         monkeypatch.setattr(module, "IDS_AT_ONCE", 4)
     table = (
         random_case(0).tables[0].model_copy(update={"pooling": "sum", "weighted": True, "data_type": "fp32"})
@@ -47,6 +48,7 @@ def test_programs_that_take_several_turns_at_a_record(monkeypatch):
     assert first_difference(case_like(table, OPTIMIZERS[2], [20, 3], bags=9, longest=2), TRITON, CPU) is None
 
 
+@needs_interpreter
 def test_no_program_sums_more_than_a_chunk_of_one_rows_gradients(monkeypatch):
     """A table of two rows, read some 400 times."""
     table = random_case(0).tables[0].model_copy(update={"pooling": "sum", "weighted": False})
@@ -58,13 +60,12 @@ def test_no_program_sums_more_than_a_chunk_of_one_rows_gradients(monkeypatch):
         case.batch,
         case.shape._replace(key_of_feature=(0,)),
     )
-    rounds, original = [], tables._gradients
-    monkeypatch.setattr(tables, "_gradients", lambda *arguments: rounds.append(1) or original(*arguments))
+    rounds, original = [], updates._gradients
+    monkeypatch.setattr(updates, "_gradients", lambda *arguments: rounds.append(1) or original(*arguments))
     run_trial(case, TRITON, CPU)
     assert len(rounds) <= 2 * 32 + int(case.batch.lengths[:8].sum()) // 32 < case.batch.lengths[:8].sum() / 3
 
 
-@pytest.mark.skipif(ACCELERATOR != "cpu", reason="the kernels are compiled and run on the device")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(target):
     compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

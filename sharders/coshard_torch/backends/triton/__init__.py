@@ -4,7 +4,7 @@ No primitive here makes the host wait. Three sums use atomic additions, so their
 run to run: the gradients of replicas, of ids that share a vector, and of rows that are read over 32 times.
 """
 
-from coshard_torch.backends.triton import assembly, packing, routing, tables
+from coshard_torch.backends.triton import assembly, lookup, packing, routing, updates
 from coshard_torch.primitives.backend import Backend
 
 TRITON = Backend(
@@ -12,10 +12,10 @@ TRITON = Backend(
     route=routing.route,
     pack=packing.pack,
     unpack=packing.unpack,
-    look_up=tables.look_up,
+    look_up=lookup.look_up,
     assemble=assembly.assemble,
     scatter=assembly.scatter,
-    update=tables.update,
-    sum_gradients=tables.sum_gradients,
-    apply=tables.apply,
+    update=updates.update,
+    sum_gradients=updates.sum_gradients,
+    apply=updates.apply,
 )

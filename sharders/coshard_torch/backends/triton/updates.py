@@ -1,4 +1,4 @@
-"""`look_up` and `update`.
+"""`update`, and its two halves for replicas, `sum_gradients` and `apply`.
 
 The update sorts a store's ids by row, and cuts the sorted order into *chunks*. The first id of each row adds
 up the row's gradients within its own chunk. Later chunks add theirs to a *carry* beforehand, all at once, so
@@ -9,7 +9,6 @@ that a table of three rows is not left to three threads:
                     own own   the carry of chunk 0
 """
 
-import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -28,6 +27,14 @@ from coshard_torch.backends.triton.kernels import (
     turns_for,
 )
 from coshard_torch.backends.triton.optimizer import on_device, step_rows
+from coshard_torch.backends.triton.requests import (
+    gradient_at,
+    ids_of,
+    requests_of,
+    tiling_of,
+    times_weights,
+    turns_at_ids,
+)
 from coshard_torch.primitives import tables as reference
 from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
 
@@ -36,28 +43,21 @@ _CHUNK = 32
 _WIDEST = 4096
 
 
-def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
-    span, tiling = storage.shape.replies, _tiling(storage, replies, whole_rows=False)
-    turns = turns_for(len(span), replies.host["vectors"][span.start : span.stop].max(), tiling.ROWS)
-    given = *_requests(storage, bags, replies), *vectors, turns, bags.weights is not None
-    launch(_look_up, len(span) * turns, replies.device, storage.weights, *given, *tiling)
-
-
 def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
     if storage.shape.stacks[0].width > _WIDEST:
         return reference.update(storage, bags, replies, gradients, rule)
-    span, device, tiling = storage.shape.replies, replies.device, _tiling(storage, replies, whole_rows=True)
+    span, device, tiling = storage.shape.replies, replies.device, tiling_of(storage, replies, whole_rows=True)
     first, stop = bags.id_edges[[span.start, span.stop]].tolist()
     if first == stop:
         return None
     count, chunks, turns = (
         stop - first,
         -(-(stop - first) // _CHUNK),
-        _turns_at_ids(storage, bags, IDS_AT_ONCE),
+        turns_at_ids(storage, bags, IDS_AT_ONCE),
     )
     keys = bags.rows.new_empty(count, dtype=torch.int32 if storage.shape.rows <= 2**31 else torch.int64)
     tile_of_id, places = keys.new_empty(count, dtype=torch.int32), bags.rows.new_empty(count)
-    tiles, own_replies, rows, offsets, weights = _requests(storage, bags, replies)
+    tiles, own_replies, rows, offsets, weights = requests_of(storage, bags, replies)
     launch(
         _list,
         len(span) * turns,
@@ -82,9 +82,9 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
 
 
 def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
-    tiling = _tiling(storage, replies, whole_rows=False)
-    turns = _turns_at_ids(storage, bags, tiling.ROWS)
-    given = *_requests(storage, bags, replies), *gradients, turns, bags.weights is not None
+    tiling = tiling_of(storage, replies, whole_rows=False)
+    turns = turns_at_ids(storage, bags, tiling.ROWS)
+    given = *requests_of(storage, bags, replies), *gradients, turns, bags.weights is not None
     launch(_sum_gradients, len(storage.shape.replies) * turns, replies.device, sums, *given, *tiling)
 
 
@@ -99,98 +99,6 @@ def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
     state = storage.weights, storage.momenta, storage.squares, on_device(rule, sums.device)
     given = storage.tiles.tensor, sums, reads, turns, len(reads) > 0
     return launch(_apply, len(tiles) * turns, sums.device, *state, *given, *tiling)
-
-
-def _requests(
-    storage: Storage, bags: Bags, replies: Records
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Without weights, the rows stand in for them, and are not read as such."""
-    own_replies = replies.tensor[storage.shape.replies.start :]
-    return (
-        storage.tiles.tensor,
-        own_replies,
-        bags.rows,
-        bags.offsets,
-        bags.rows if bags.weights is None else bags.weights,
-    )
-
-
-def _tiling(storage: Storage, replies: Records, whole_rows: bool) -> Tiling:
-    tiles, found = storage.tiles.host, replies.host
-    return replies.derived(
-        (storage.shape, whole_rows),
-        lambda: Tiling.of(
-            tiles["width"], tiles["origin"], found["at"], found["stride"], whole_rows=whole_rows
-        ),
-    )
-
-
-def _turns_at_ids(storage: Storage, bags: Bags, at_once: int) -> int:
-    span = storage.shape.replies
-    return turns_for(len(span), np.diff(bags.id_edges[span.start : span.stop + 1]).max(), at_once)
-
-
-@kernel
-def _look_up(
-    weights: tl.tensor,
-    tiles: tl.tensor,
-    replies: tl.tensor,
-    rows: tl.tensor,
-    offsets: tl.tensor,
-    id_weights: tl.tensor,
-    arena: tl.tensor,
-    output: tl.tensor,
-    turns: tl.int64,
-    WEIGHTED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    number, turn = record_and_turn(turns)
-    reply = replies + number * REPLY.words
-    tile, vectors = tiles + tl.load(reply + REPLY.tile) * TILE.words, tl.load(reply + REPLY.vectors)
-    origin, width = tl.load(tile + TILE.origin), aligned(tl.load(tile + TILE.width), ALIGNED)
-    buffer = tl.where(tl.load(reply + REPLY.in_output) != 0, output, arena)
-    for start in range(turn * ROWS, vectors, turns * ROWS):
-        vector = start + tl.arange(0, ROWS)
-        edge, is_vector = offsets + tl.load(reply + REPLY.first_vector) + vector, vector < vectors
-        first = tl.load(edge, is_vector, other=0)
-        length = tl.load(edge + 1, is_vector, other=0) - first
-        target = aligned(tl.load(reply + REPLY.at) + vector * tl.load(reply + REPLY.stride), ALIGNED)
-        for first_column in range(0, width, COLUMNS):
-            column, sums = (
-                first_column + tl.arange(0, COLUMNS)[None, :],
-                tl.zeros((ROWS, COLUMNS), tl.float32),
-            )
-            for term in range(tl.max(length)):
-                is_id = term < length
-                source = aligned(origin + tl.load(rows + first + term, is_id, other=0) * width, ALIGNED)
-                values = tl.load(
-                    weights + source[:, None] + column, is_id[:, None] & (column < width), other=0.0
-                )
-                sums += _weighted(values.to(tl.float32), id_weights + first + term, is_id, WEIGHTED)
-            tl.store(buffer + target[:, None] + column, sums, is_vector[:, None] & (column < width))
-
-
-@helper
-def _weighted(values: tl.tensor, weights: tl.tensor, exists: tl.tensor, WEIGHTED: tl.constexpr) -> tl.tensor:
-    if WEIGHTED:
-        values = values * tl.load(weights, exists, other=0.0)[:, None]
-    return values
-
-
-@helper
-def _ids_of(reply: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    edges = offsets + tl.load(reply + REPLY.first_vector)
-    return tl.load(edges), tl.load(edges + tl.load(reply + REPLY.vectors))
-
-
-@helper
-def _gradient_at(reply: tl.tensor, offsets: tl.tensor, position: tl.tensor) -> tl.tensor:
-    vector = last_at_most(
-        offsets, tl.load(reply + REPLY.first_vector), tl.load(reply + REPLY.vectors), position
-    )
-    return tl.load(reply + REPLY.at) + vector * tl.load(reply + REPLY.stride)
 
 
 @kernel
@@ -208,14 +116,14 @@ def _list(
     """For each id: its row, its tile, and its gradient's place, which has the buffer in bit 0."""
     number, turn = record_and_turn(turns)
     reply = replies + number * REPLY.words
-    first, stop = _ids_of(reply, offsets)
+    first, stop = ids_of(reply, offsets)
     for start in range(first + turn * AT_ONCE, stop, turns * AT_ONCE):
         position = start + tl.arange(0, AT_ONCE)
         is_id, at = position < stop, position - first_of_store
         tl.store(keys + at, tl.load(rows + position, is_id, other=0).to(keys.dtype.element_ty), is_id)
         tl.store(tile_of_id + at, tl.load(reply + REPLY.tile).to(tl.int32), is_id)
         tl.store(
-            places + at, 2 * _gradient_at(reply, offsets, position) + tl.load(reply + REPLY.in_output), is_id
+            places + at, 2 * gradient_at(reply, offsets, position) + tl.load(reply + REPLY.in_output), is_id
         )
 
 
@@ -239,7 +147,7 @@ def _gradients(
     source, in_output = aligned(place // 2, ALIGNED)[:, None] + tl.arange(0, COLUMNS)[None, :], place % 2 == 1
     values = tl.load(output + source, (exists & in_output)[:, None] & in_row, other=0.0)
     values += tl.load(arena + source, (exists & ~in_output)[:, None] & in_row, other=0.0)
-    return _weighted(values, id_weights + position, exists, WEIGHTED)
+    return times_weights(values, id_weights + position, exists, WEIGHTED)
 
 
 @kernel
@@ -345,17 +253,17 @@ def _sum_gradients(
         tl.where(tl.load(reply + REPLY.in_output) != 0, output, arena),
     )
     width = aligned(tl.load(tile + TILE.width), ALIGNED)
-    first, stop = _ids_of(reply, offsets)
+    first, stop = ids_of(reply, offsets)
     for start in range(first + turn * ROWS, stop, turns * ROWS):
         position = start + tl.arange(0, ROWS)
-        is_id, source = position < stop, aligned(_gradient_at(reply, offsets, position), ALIGNED)
+        is_id, source = position < stop, aligned(gradient_at(reply, offsets, position), ALIGNED)
         target = aligned(
             tl.load(tile + TILE.origin) + tl.load(rows + position, is_id, other=0) * width, ALIGNED
         )
         for first_column in range(0, width, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
             exists = is_id[:, None] & (column < width)
-            values = _weighted(
+            values = times_weights(
                 tl.load(buffer + source[:, None] + column, exists, other=0.0),
                 id_weights + position,
                 is_id,

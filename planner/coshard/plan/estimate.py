@@ -83,14 +83,15 @@ def estimate(model: CostModel, tables: Mapping[str, Table], layouts: Mapping[str
 
 
 def _overhead(collection: list[tuple[Table, Layout]], world_size: int) -> tuple[int, int]:
-    """The collectives of a step, and the stacks, for each of which some back ends make a call."""
+    """The collectives of a step, and its kernel calls: one a stack, and one if any ids must be sorted."""
     stacks = {
         (StoreKey.of(table, strip, table.optimizer, world_size), len(strip.columns))
         for table, layout in collection
         for strip in layout.strips(table.shape)
     }
     relayed = any(layout.reduction == "host" for _, layout in collection)
-    return Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).total, len(stacks)
+    collectives = Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).total
+    return collectives, len(stacks) + any(layout.exchange != "dense" for _, layout in collection)
 
 
 def significant(value: float) -> float:

@@ -82,8 +82,8 @@ def search(blank: Plan) -> Plan:
 
 
 def _with_less_overhead(best: Plan) -> Plan:
-    """The search prices tables one by one, so it cannot see the collectives that a kind of layout adds once
-    for all. Where those count, it runs again with only single copies, and with only full replicas.
+    """The search prices tables one by one, so it cannot see the work that a kind of layout adds once for all.
+    Where that counts, it runs again with only single copies, only full replicas, and only dense exchanges.
     """
     least_ms, everyone = _least_fixed_ms(best), best.world_size
     plainer_ways: list[tuple[Keep, bool]] = [
@@ -92,6 +92,11 @@ def _with_less_overhead(best: Plan) -> Plan:
             any(map(_adds_collectives, best.layouts.values())),
         ),
         (lambda recipe: recipe.copies == everyone, best.estimate.collectives > fewest_collectives(everyone)),
+        (
+            lambda recipe: recipe.copies == 1 and (recipe.exchange, recipe.reduction) == ("dense", "flat"),
+            best.machine.work_rates.stack > 0
+            and any(layout.exchange != "dense" for layout in best.layouts.values()),
+        ),
     ]
     for keep, would_save in plainer_ways:
         if not would_save or best.estimate.fixed_ms - least_ms <= _NOTICEABLE_OVERHEAD * best.step_ms:

@@ -10,7 +10,7 @@ pytest_plugins = ["pytester"]
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 # Without an accelerator, Triton's kernels run in its interpreter. It reads this when it is first imported.
-if "accelerator" not in sys.argv:
+if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "davinci_manager")):
     os.environ["TRITON_INTERPRET"] = "1"
 # For the server that ranks are forked from, which does not inherit pytest's path.
 os.environ["PYTHONPATH"] = os.pathsep.join(

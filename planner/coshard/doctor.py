@@ -20,8 +20,8 @@ _PACKAGES = ("torch", "torchrec", _CUDA_FBGEMM, _CPU_FBGEMM)
 # torchrec's other requirements, which installing it with --no-deps leaves out, and the CPU back end's.
 _SUPPORT = ("numba", "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
 _IMPORT_SECONDS = 180
-# PyPI's CUDA builds of fbgemm have code for sm_80 and later, and none for a V100 or a T4.
-_OLDEST_GPU = (8, 0)
+# PyPI's fbgemm has code for these alone. That for sm_80 also runs on the other chips of its generation.
+_GPUS_WITH_A_BUILD = {(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)}
 _OLDEST_TYPER = (0, 19)
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
@@ -41,6 +41,8 @@ def examine() -> Report:
     ]
     lines.append(f"NVIDIA driver {'found' if has_driver else 'not found'}")
     lines += typer_notes(_installed("typer")) + gpu_notes(_gpu_capabilities() if has_driver else [])
+    if "torch" in versions and not _installed("numba"):
+        lines.append("warning: numba is missing, so training on a CPU is slow; run: pip install numba")
     found = list(faults(versions, has_driver)) or list(_import_faults())
     if not found:
         return Report([*lines, "ok: planning and training are ready"], [])
@@ -74,18 +76,16 @@ def typer_notes(version: str | None) -> list[str]:
     """An older one crashes beside a current click, where it should ask for a missing argument."""
     if version is None or tuple(map(int, _release(version).split("."))) >= _OLDEST_TYPER:
         return []
-    return [
-        f"warning: typer {version} is too old; run: pip install 'typer>={_OLDEST_TYPER[0]}.{_OLDEST_TYPER[1]}'"
-    ]
+    oldest = ".".join(map(str, _OLDEST_TYPER))
+    return [f"warning: typer {version} is too old; run: pip install 'typer>={oldest}'"]
 
 
 def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:
     """No command mends this, and a build from source may be installed already, so it is no fault."""
     return [
-        f"warning: a GPU here is sm_{major}{minor}, and the cuda extra has no build for a V100 (sm_70) or "
-        "anything else before sm_80; build torch and fbgemm for it from source, or train on newer GPUs"
-        for major, minor in sorted(set(capabilities))
-        if (major, minor) < _OLDEST_GPU
+        f"warning: a GPU here is sm_{major}{minor}, and the cuda extra has builds only for sm_80 to sm_100, "
+        "so none for a V100; build fbgemm for it from source, and use a torch that supports it"
+        for major, minor in sorted(set(capabilities) - _GPUS_WITH_A_BUILD)
     ]
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -238,7 +239,8 @@ def test_doctor_warns_of_a_gpu_that_the_cuda_extra_has_no_build_for():
     assert gpu_notes([(8, 0), (9, 0)]) == []
     (note,) = gpu_notes([(7, 0), (7, 0), (9, 0)])
     assert "sm_70" in note
-    assert "no build for a V100" in note
+    assert "none for a V100" in note
+    assert "sm_103" in gpu_notes([(10, 3)])[0]
 
 
 def test_doctor_warns_of_a_typer_that_the_package_does_not_allow():

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.comparison import compare
 from coshard_torch.training.loop import auc
 from coshard_torch.training.model import Dlrm, declare_optimizers, with_module_names
-from tests.support.commands import coshard, torchrun
+from tests.support.commands import coshard, run, torchrun
 from tests.support.layouts import layout, plan_of, random_plan
 from tests.support.logs import click_columns, write_csv
 from tests.support.ranks import run_ranks
@@ -160,3 +161,13 @@ def test_generated_samples_do_not_depend_on_how_they_are_batched():
     everything, tail = clicks.samples(0, 10), clicks.samples(6, 4)
     assert everything.labels[6:].tolist() == tail.labels.tolist()
     assert everything.ids[1][-80:].tolist() == tail.ids[1].tolist()
+
+
+def test_the_self_test_runs_alone_without_torchrec_or_fbgemm(tmp_path):
+    script = "import runpy, sys; sys.modules['torchrec'] = sys.modules['fbgemm_gpu'] = None; "
+    script += "runpy.run_module('coshard_torch.selftest', run_name='__main__')"
+    done = run([sys.executable, "-c", script, "--device", "cpu"], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    report = (tmp_path / "coshard-selftest.txt").read_text()
+    assert re.search(r"^look_up( +[\d.]+){4}$", report, re.M), report
+    assert "ok      numba: every primitive on means in fp16" in report

@@ -1,7 +1,9 @@
 """What TorchRec jobs do with a sharded model, in every kind of layout, against the unsharded model."""
 
+import gc
 import io
 import random
+import weakref
 
 import pytest
 import torch
@@ -67,15 +69,21 @@ def test_writing_into_a_state_dicts_shards_reaches_every_copy():
 
 
 def plain_dcp(group, chosen, folder):
+    """With Adam, whose step count has to come along too. The first model goes on as the reference."""
+
     def state(model):
         return {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
 
-    first, twin, second = shard(Net(), chosen, group), Net(), shard(Net(), chosen, group)
-    train(first, twin, group, [0, 1])
-    dcp.save(state(first), checkpoint_id=folder)
-    dcp.load(state(second), checkpoint_id=folder)
-    train(second, twin, group, [2])
-    assert_agree(second, twin, group)
+    first, by_dcp, by_coshard = (shard(Net(torch.optim.Adam), chosen, group) for _ in range(3))
+    for step in range(2):
+        first(batch(group, step))[0].backward()
+    dcp.save(state(first), checkpoint_id=folder / "plain")
+    dcp.load(state(by_dcp), checkpoint_id=folder / "plain")
+    coshard_torch.load_checkpoint(coshard_torch.save_checkpoint(folder / "ours", first), by_coshard)
+    for model in (first, by_dcp, by_coshard):
+        model(batch(group, 2))[0].backward()
+    assert torch.equal(rows_seen(by_dcp), expected := rows_seen(first))
+    assert torch.equal(rows_seen(by_coshard), expected)
 
 
 def test_dcp_load_fills_weights_and_optimizer_state_in_place(tmp_path):
@@ -155,6 +163,19 @@ def test_resharding_with_prefetched_batches_or_before_a_backward_pass():
     over_all_layouts(reshard_in_flight)
 
 
+def freed_at_once(group, chosen):
+    gc.disable()
+    model = shard(Net(), chosen, group)
+    model(batch(group, 0))[0].backward()
+    old = [weakref.ref(store) for store in model.module.sparse.states.engine.stores]
+    coshard_torch.reshard(model, plan_with(LAYOUTS["grid"]))
+    assert [each() for each in old] == [None] * len(old)
+
+
+def test_a_reshard_frees_the_old_tables_without_waiting_for_the_garbage_collector():
+    over_all_layouts(freed_at_once)
+
+
 def recomputed(group, chosen):
     for kernel, reentrant in (("auto", False), ("fbgemm", False), ("auto", True)):
         model, twin = shard(Net(), chosen, group, kernel=kernel), Net()
@@ -231,12 +252,17 @@ def on_the_dense_kernel(group, folder):
             model, get_default_sharders()
         )
 
+    def imported(model, wanted):
+        plan = coshard_torch.import_plan(stock(model, wanted), model, Topology(group.size, "cpu"))
+        return coshard_torch.sharding_plan(plan, model, sharders)
+
     sharders = coshard_torch.sharders(fused_params={"learning_rate": 0.5})
     dense = ParameterConstraints(["data_parallel"], ["dense"])
     for make, arguments in [
         (ours, [dense]),
         (ours, [ParameterConstraints(["data_parallel"]), True]),
         (stock, [dense]),
+        *[(imported, [dense])] * (group.size > 1),
     ]:
         net, twin = Net(None), Net(None)
         model = DistributedModelParallel(net, plan=make(net, *arguments), sharders=sharders)

@@ -31,6 +31,7 @@ from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.comparison import compare
 from coshard_torch.training.model import Embeddings, shard, with_module_names
 from tests.support import standin
+from tests.support.devices import needs_interpreter
 from tests.support.layouts import layout, plan_of, random_layout, random_plan
 from tests.support.models import TABLES, Model, assert_same_weights, bags_of, loss_of, sharded, train
 from tests.support.ranks import outcomes_of, run_ranks
@@ -123,7 +124,7 @@ def pipelined_on_streams(group, kernel, kind):
     ("kernel", "kind"),
     [
         ("torch", TrainPipelineSparseDist),
-        ("triton", TrainPipelineSparseDist),
+        pytest.param("triton", TrainPipelineSparseDist, marks=needs_interpreter),
         ("torch", PrefetchTrainPipelineSparseDist),
     ],
 )
@@ -178,49 +179,46 @@ def test_a_vendors_default_memory_does_not_override_the_profile(hardware, stated
 
 
 def one_step(group, plans, kernel):
-    """For each plan, what the host did within `input_dist`, and in the whole of a second step."""
+    """For each plan, what the host did within `input_dist`, and in the whole step.
+
+    A first step does the most.
+    """
     found = []
     for plan in plans:
         tables = Embeddings(list(plan.tables.values()), torch.device("meta"))
         bags = shard(tables, tables, plan, group, lr=0.1, kernel=kernel).module.bags
-        for step in range(2):
-            samples = GeneratedClicks(tables.tables, 0).samples(2 * step + group.rank, 1)
-            features, context = tables.batch(samples, group.device).features["bags"], bags.create_context()
-            with standin.counting() as whole:
-                with standin.counting() as routing:
-                    started = bags.input_dist(context, features)
-                output = bags.compute_and_output_dist(context, started.wait().wait()).values()
-                output.backward(output.detach())
+        samples = GeneratedClicks(tables.tables, 0).samples(group.rank, 1)
+        features, context = tables.batch(samples, group.device).features["bags"], bags.create_context()
+        with standin.counting() as whole:
+            with standin.counting() as routing:
+                started = bags.input_dist(context, features)
+            output = bags.compute_and_output_dist(context, started.wait().wait()).values()
+            output.backward(output.detach())
         found.append((routing, whole))
     return found
 
 
-def planned_for_two_gpus(name, copies=1):
-    workload = Workload.load(WORKLOADS / f"{name}.json")
-    plan = with_module_names(
-        shrink_plan(coshard.make_plan(workload, coshard.Topology(2, "cuda"), hardware="h200"), 8)
+def planned_for_two_gpus(name):
+    plan = coshard.make_plan(
+        Workload.load(WORKLOADS / f"{name}.json"), coshard.Topology(2, "cuda"), hardware="h200"
     )
-    tables = [
-        table.model_dump(exclude={"features"}) | {"name": f"{table.name}_{copy}"}
-        for copy in range(copies)
-        for table in plan.tables.values()
-    ]
-    return plan_of(tables, [*plan.layouts.values()] * copies, 2)
+    return with_module_names(shrink_plan(plan, 8))
 
 
-@pytest.mark.parametrize("name", ["criteo_terabyte", "mlperf_dcnv2"])
-def test_a_step_waits_once_and_makes_at_most_25_launches(name):
-    for ((routing, whole),) in run_ranks(
-        2, one_step, [planned_for_two_gpus(name)], "auto", standin=WITH_TRITON
+@needs_interpreter
+def test_a_step_waits_once_and_makes_at_most_25_launches():
+    plans = [planned_for_two_gpus(name) for name in ("criteo_terabyte", "mlperf_dcnv2")]
+    for routing, whole in (
+        step for rank in run_ranks(2, one_step, plans, "auto", standin=WITH_TRITON) for step in rank
     ):
-        print(f"{name}: {whole.launches.total()} launches, {whole.uploads} uploads, {dict(whole.waits)}")
+        print(f"{whole.launches.total()} launches, {whole.uploads} uploads, {dict(whole.waits)}")
         assert not routing.waits
         assert whole.waits == {"copy to the host": 1}
         assert whole.launches["triton _look_up"]
         assert whole.launches.total() <= 25, whole.launches
 
 
-@pytest.mark.parametrize("kernel", ["triton", "torch"])
+@pytest.mark.parametrize("kernel", [pytest.param("triton", marks=needs_interpreter), "torch"])
 def test_launches_and_waits_do_not_grow_with_the_tables(kernel):
     ways = [
         layout([0]),

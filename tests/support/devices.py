@@ -1,5 +1,8 @@
 """The accelerator that the tests marked `accelerator` run on, if there is one."""
 
+import os
+from importlib.util import find_spec
+
 import pytest
 
 from coshard_torch.comm.devices import detect_device
@@ -10,3 +13,6 @@ needs_accelerator = [
     pytest.mark.skipif(ACCELERATOR == "cpu", reason="no GPU or NPU"),
 ]
 ANY_DEVICE = ["cpu", pytest.param(ACCELERATOR, marks=needs_accelerator, id="accelerator")]
+needs_interpreter = pytest.mark.skipif(
+    os.getenv("TRITON_INTERPRET") != "1" or not find_spec("triton"), reason="Triton is not in its interpreter"
+)

@@ -18,6 +18,7 @@ from torchrec.distributed.types import (
 from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard.files.text import StrPath
+from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
 from coshard.plan.stock_form import check_collection, to_stock
 from coshard.topology.hardware import HardwareProfile
@@ -106,13 +107,21 @@ def collection_plan(
             plan.layouts[planned],
             plan.tables[planned].shape,
             fused_params_of((constraints or {}).get(name)),
-            "dense" if plan.tables[planned].dense_kernel else "fused",
+            _kernel_of(plan, planned),
         )
         for name, planned in names.items()
     }
     return CollectionPlan(
         tables, plan.world_size, plan.machine.local_world_size, plan.exchange_dtype, plan.digest
     )
+
+
+def _kernel_of(plan: Plan, name: str) -> str:
+    """In a plan for stock sharders, every data-parallel table is on the dense kernel."""
+    table = plan.tables[name]
+    is_stock = (table.target or plan.target) == "torchrec"
+    is_dense = table.dense_kernel or (is_stock and kind_of(plan.layouts[name], table.shape) == "replicated")
+    return "dense" if is_dense else "fused"
 
 
 def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints: Mapping[str, Any]) -> Any:

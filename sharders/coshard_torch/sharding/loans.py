@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from coshard_torch.resharding.sharded_tensors import (
     viewable_blocks,
 )
 from coshard_torch.resharding.stored import Stored, copy
+from coshard_torch.stores.store import Store
 from coshard_torch.upstream.torch import LazyShardedTensor, job_store, timeout_of, writes_to
 
 _LONGEST_WAIT_SECONDS = 120.0
@@ -38,15 +39,15 @@ class _Loan:
     table: Table
     chunks: Stored
     value: Any
-    step: int
+    updates: int
     fingerprint: list[tuple[int, int]]
 
 
 class Loans:
     """A collection's loans, by the arrangement that each stands for. They are the same on every rank."""
 
-    def __init__(self, group: Group, step_of: Callable[[Table], int], flush: Callable[[Table], None]) -> None:
-        self._group, self._step_of, self._flush = group, step_of, flush
+    def __init__(self, group: Group, stores_by_table: Mapping[str, Sequence[Store]]) -> None:
+        self._group, self._stores = group, stores_by_table
         self._name, self._meetings = group.broadcast_data(uuid.uuid4().hex), 0
         self._open: dict[Stored, _Loan] = {}
         self._ended: list[tuple[Table, weakref.ref[Tensor], int]] = []
@@ -69,11 +70,11 @@ class Loans:
         if not self._open:
             return
         loans, self._open = self._open, {}
-        changed = [_fingerprint(loan.chunks) != loan.fingerprint for loan in loans.values()]
+        changed = [fingerprint(loan.chunks.local.values()) != loan.fingerprint for loan in loans.values()]
         anywhere = map(any, zip(*self._group.all_gather_data(changed), strict=True))
         for (stored, loan), was_written in zip(loans.items(), anywhere, strict=True):
             self._watch(loan)
-            if was_written and loan.step != self._step_of(loan.table):
+            if was_written and loan.updates != self._updates(loan.table):
                 raise InputError(_late_write(loan.table))
             if was_written:
                 self._flush(loan.table)
@@ -85,7 +86,7 @@ class Loans:
             self._watch(loan)
 
     def _fetch(self, table: Table, stored: Stored, like: Stored, home: torch.device) -> Any:
-        if stored in self._open and self._open[stored].step == self._step_of(table):
+        if stored in self._open and self._open[stored].updates == self._updates(table):
             return self._open[stored].value
         self._meet(table)
         if stored in self._open:
@@ -94,8 +95,17 @@ class Loans:
         chunks = Stored.allocate(like.blocks, like, self._group.rank, home)
         copy(self._group, [(stored, chunks)])
         value = to_state_value(chunks, table.shape, self._group, home)
-        self._open[stored] = _Loan(table, chunks, value, self._step_of(table), _fingerprint(chunks))
+        self._open[stored] = _Loan(
+            table, chunks, value, self._updates(table), fingerprint(chunks.local.values())
+        )
         return value
+
+    def _updates(self, table: Table) -> int:
+        return sum(store.updates for store in self._stores[table.name])
+
+    def _flush(self, table: Table) -> None:
+        for store in self._stores[table.name]:
+            store.flush()
 
     def _meet(self, table: Table) -> None:
         """Waits for all ranks outside any collective, so that a rank that came alone can still back out."""
@@ -139,6 +149,17 @@ def _late_write(table: Table) -> str:
     )
 
 
-def _fingerprint(chunks: Stored) -> list[tuple[int, int]]:
-    """A write through `.data` or NumPy is not counted by torch, so the values are summed as well."""
-    return [(writes_to(each), int(each.view(torch.int16).sum())) for each in chunks.local.values()]
+def fingerprint(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Changes with any write. torch does not count one through `.data` or NumPy, so the values are summed
+    too.
+    """
+    return [(writes_to(each), 0 if each.is_meta else _sum_of_bits(each)) for each in tensors]
+
+
+def _sum_of_bits(tensor: Tensor) -> int:
+    """In the bits' own type, which wraps around.
+
+    A wider one would first be given a copy of the whole tensor.
+    """
+    bits = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    return int(bits.sum(dtype=bits.dtype))

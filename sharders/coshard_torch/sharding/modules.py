@@ -137,7 +137,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             table.refuse_hidden_write()
         self.states.settle(received)
         received = engine.current(received)
-        self._optimizer.push_learning_rates()
+        self._optimizer.push_changes()
         frozen = frozenset(
             [number for number, weight in enumerate(self._weights) if not weight.requires_grad]
         )

@@ -31,6 +31,7 @@ class TablesOptimizer(FusedOptimizer):
         self._states = states
         engine = states().engine
         params, state = {}, {}
+        self._shown_steps: dict[int, tuple[torch.Tensor, int]] = {}
         self._groups: dict[object, dict[str, Any]] = {}
         for number, (table, spec) in enumerate(zip(engine.tables, engine.optimizers, strict=True)):
             if spec.external:
@@ -46,7 +47,10 @@ class TablesOptimizer(FusedOptimizer):
             self._groups.setdefault(spec, {"params": [], "lr": spec.lr})["params"].append(handle)
         super().__init__(params, state, list(self._groups.values()))
 
-    def push_learning_rates(self) -> None:
+    def push_changes(self) -> None:
+        """Hands the stores their learning rates, and any step count that was written into a state dict."""
+        while self._shown_steps:
+            self._take_step_count(next(iter(self._shown_steps)))
         for store in self._states().engine.stores:
             if group := self._groups.get(store.optimizer):
                 store.lr = float(group["lr"])
@@ -73,7 +77,19 @@ class TablesOptimizer(FusedOptimizer):
         )
 
     def _step_count(self, table: int) -> LiveState:
-        return LiveState(
-            lambda: torch.tensor(float(self._states().step(table))),
-            lambda value: self._states().set_step(table, int(value)),
-        )
+        def show() -> torch.Tensor:
+            if table not in self._shown_steps or self._shown_steps[table][1] != self._states().step(table):
+                step = self._states().step(table)
+                self._shown_steps[table] = torch.tensor(float(step)), step
+            return self._shown_steps[table][0]
+
+        def load(value: Any) -> None:
+            self._shown_steps.pop(table, None)
+            self._states().set_step(table, int(value))
+
+        return LiveState(show, load)
+
+    def _take_step_count(self, table: int) -> None:
+        shown, step = self._shown_steps.pop(table)
+        if int(shown) != step:
+            self._states().set_step(table, int(shown))

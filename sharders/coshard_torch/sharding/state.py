@@ -23,7 +23,7 @@ from coshard_torch.resharding.sharded_tensors import (
 )
 from coshard_torch.resharding.stored import Stored, copy
 from coshard_torch.sharding.dtensors import as_dtensor, from_dtensor
-from coshard_torch.sharding.loans import Loans
+from coshard_torch.sharding.loans import Loans, fingerprint
 from coshard_torch.stores.store import DTYPES, Store
 from coshard_torch.upstream.torch import writes_to
 
@@ -73,9 +73,8 @@ class TableStates:
         for store in engine.stores:
             for table in store.shape.tables:
                 self._stores[table].append(store)
-        numbers = {table.name: number for number, table in enumerate(engine.tables)}
         self._loans = Loans(
-            engine.group, lambda t: self.step(numbers[t.name]), lambda t: self.flush(numbers[t.name])
+            engine.group, {t.name: each for t, each in zip(engine.tables, self._stores, strict=True)}
         )
         # A table that every rank holds whole is a plain tensor on each, as under stock sharders.
         self._with_unlisted_copies = {
@@ -85,7 +84,7 @@ class TableStates:
             and not self.is_whole_everywhere(number)
         }
         self._writes = {number: self._writes_to(number) for number in self._with_unlisted_copies}
-        self._has_shown_copies = False
+        self._shown: dict[Stored, object] = {}
 
     def is_whole_everywhere(self, table: int) -> bool:
         blocks = self.stored[table][0].blocks
@@ -99,7 +98,8 @@ class TableStates:
         """It needs no other rank. `loans` says what happens where shards cannot be views."""
         engine, stored, described = self.engine, self.stored[table][kind], self.engine.tables[table]
         self.flush(table)
-        self._has_shown_copies |= table in self._with_unlisted_copies
+        if table in self._with_unlisted_copies and stored not in self._shown:
+            self._shown[stored] = fingerprint(stored.local.values())
         if engine.optimizers[table].external:
             return stored.local[0]
         if is_viewable(stored, described.embedding_dim):
@@ -154,8 +154,9 @@ class TableStates:
 
     def flags(self) -> Flag:
         """For the next header."""
-        has_shown, self._has_shown_copies = self._has_shown_copies, False
-        return Flag.WROTE_COPIES if has_shown or self._written_copies() else NO_FLAGS
+        shown, self._shown = self._shown, {}
+        has_changed = any(fingerprint(stored.local.values()) != before for stored, before in shown.items())
+        return Flag.WROTE_COPIES if has_changed or self._written_copies() else NO_FLAGS
 
     def settle_loans(self) -> None:
         self._loans.settle()
@@ -166,7 +167,10 @@ class TableStates:
         All ranks call it, before these ids are looked up.
         """
         self._loans.settle()
-        if received is None or Flag.WROTE_COPIES in received.flags:
+        if not self._with_unlisted_copies:
+            return
+        flags = self.engine.group.all_gather_data(self.flags()) if received is None else [received.flags]
+        if any(each & Flag.WROTE_COPIES for each in flags):
             self.equalise(self._with_unlisted_copies)
         elif written := self._written_copies():
             raise InputError(

@@ -71,7 +71,7 @@ class FbgemmStore(Store):
             if edge:
                 gradient = staging.collect(gradients, self._backend.scatter)
                 torch.autograd.backward([edge], [gradient if scale == 1 else gradient.mul_(scale)])
-        self.step += 1
+        self.count_update()
 
     def flush(self) -> None:
         for module in self._modules.values():

@@ -51,5 +51,5 @@ class FlatStore(Store):
             self._backend.apply(self.storage, sums, reads, rule)
 
     def _next_rule(self, scale: float) -> Rule:
-        self.step += 1
+        self.count_update()
         return self.optimizer.rule(self.lr, self.step, scale)

@@ -20,11 +20,17 @@ def needs_dense_gradient(shape: StoreShape) -> bool:
 
 
 class Store(ABC):
-    """`step` counts the updates. It is the same on every rank, whether or not the rank holds a tile."""
+    """`step` is the optimizer's count, which a checkpoint may set, and `updates` are those made here.
+
+    Both are the same on every rank, whether or not the rank holds a tile.
+    """
 
     def __init__(self, shape: StoreShape) -> None:
         self.shape, self.optimizer = shape, cast(OptimizerSpec, shape.key.optimizer)
-        self.lr, self.step = self.optimizer.lr, 0
+        self.lr, self.step, self.updates = self.optimizer.lr, 0, 0
+
+    def count_update(self) -> None:
+        self.step, self.updates = self.step + 1, self.updates + 1
 
     @property
     def sums_gradients(self) -> bool:

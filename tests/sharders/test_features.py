@@ -27,7 +27,7 @@ from tests.support.habits import (
     Net,
     assert_agree,
     batch,
-    for_each_layout,
+    over_all_layouts,
     rows_seen,
     shard,
     train,
@@ -35,10 +35,6 @@ from tests.support.habits import (
 from tests.support.layouts import layout
 from tests.support.models import whole
 from tests.support.ranks import run_ranks
-
-
-def over_all_layouts(feature, *arguments):
-    run_ranks(4, for_each_layout, feature, *arguments, local=2)
 
 
 def variable_batch(rank, step):

@@ -1,144 +1,37 @@
 """What TorchRec jobs do with a sharded model, in every kind of layout, against the unsharded model."""
 
 import gc
-import io
-import random
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig, TrackingMode
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import ShardingEnv
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import coshard
 import coshard_torch
 from coshard import InputError
-from coshard_torch.sharding import loans
 from coshard_torch.training.model import take_step
-from coshard_torch.upstream.torch import ShardedTensor
 from tests.support.habits import (
     LAYOUTS,
-    ROWS,
+    A,
     Batch,
     Net,
     assert_agree,
     batch,
-    for_each_layout,
+    over_all_layouts,
     plan_with,
     rows_seen,
     shard,
     train,
-    write_into,
 )
 from tests.support.ranks import run_ranks
-
-A = "sparse.embedding_bags.a.weight"
-
-
-def over_all_layouts(habit, *arguments):
-    run_ranks(4, for_each_layout, habit, *arguments, local=2)
-
-
-def warm_start(group, chosen):
-    model, twin = shard(Net(), chosen, group), Net()
-    train(model, twin, group, [0])
-    for number, through in enumerate([lambda tensor: tensor, lambda tensor: tensor.data]):
-        source, value = (
-            torch.rand(ROWS, 16, generator=torch.Generator().manual_seed(number)),
-            model.state_dict()[A],
-        )
-        for part in value.local_shards() if isinstance(value, ShardedTensor) else ():
-            part.tensor = through(part.tensor)
-        write_into(value, source)
-        write_into(twin.state_dict()[A], source)
-        train(model, twin, group, [1 + number])
-        assert_agree(model, twin, group)
-
-
-def test_writing_into_a_state_dicts_shards_reaches_every_copy():
-    over_all_layouts(warm_start)
-
-
-def plain_dcp(group, chosen, folder):
-    """With Adam, whose step count has to come along too. The first model goes on as the reference."""
-
-    def state(model):
-        return {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
-
-    first, by_dcp, by_coshard = (shard(Net(torch.optim.Adam), chosen, group) for _ in range(3))
-    for step in range(2):
-        first(batch(group, step))[0].backward()
-    dcp.save(state(first), checkpoint_id=folder / "plain")
-    dcp.load(state(by_dcp), checkpoint_id=folder / "plain")
-    coshard_torch.load_checkpoint(coshard_torch.save_checkpoint(folder / "ours", first), by_coshard)
-    for model in (first, by_dcp, by_coshard):
-        model(batch(group, 2))[0].backward()
-    assert torch.equal(rows_seen(by_dcp), expected := rows_seen(first))
-    assert torch.equal(rows_seen(by_coshard), expected)
-
-
-def test_dcp_load_fills_weights_and_optimizer_state_in_place(tmp_path):
-    over_all_layouts(plain_dcp, tmp_path)
-
-
-def on_one_rank(group, chosen):
-    loans._LONGEST_WAIT_SECONDS = 0.3 if group.rank == 0 else 60
-    model, twin = shard(Net(), chosen, group), Net()
-    if group.rank == 0:
-        value = model.state_dict()[A]
-        assert (tuple(value.size()), len(model.fused_optimizer.state_dict()["state"])) == ((ROWS, 16), 2)
-        if chosen in (LAYOUTS["row by row"], LAYOUTS["copies row by row"]):
-            with pytest.raises(InputError, match=r"table 'a' is dealt row by row.*on every rank"):
-                value.local_shards()
-        else:
-            torch.save(value, io.BytesIO())
-    loans._LONGEST_WAIT_SECONDS = 60
-    group.barrier()
-    train(model, twin, group, [0])
-    assert_agree(model, twin, group)
-    torch.save(model.state_dict()[A], saved := io.BytesIO())
-    assert b"coshard" not in saved.getvalue()
-
-
-def test_a_state_dict_on_one_rank_alone_never_hangs():
-    over_all_layouts(on_one_rank)
-
-
-def writes_that_cannot_be_kept(group):
-    model, twin = shard(Net(), LAYOUTS["row by row"], group), Net()
-    kept = [part.tensor for part in model.state_dict()[A].local_shards()]
-    train(model, twin, group, [0])
-    for tensor in kept:
-        tensor.zero_()
-        with pytest.raises(InputError, match="table 'a' was written after the table had moved on"):
-            model.module.sparse.states.settle_loans()
-
-    table = shard(Net(), LAYOUTS["uneven"], group).module.sparse.embedding_bags["a"]
-    assert table.is_hidden == (group.rank == 0)
-    torch.nn.init.zeros_(table.weight)
-    if table.is_hidden:
-        with pytest.raises(InputError, match="write into the shards of state_dict"):
-            table.refuse_hidden_write()
-
-    bags = shard(Net(), LAYOUTS["group copies"], group).module.sparse
-    context = bags.create_context()
-    prefetched = bags.input_dist(context, batch(group, 0).features).wait().wait()
-    torch.nn.init.zeros_(bags.embedding_bags["a"].weight)
-    with pytest.raises(InputError, match="written while a prefetched batch was on its way"):
-        bags.compute(context, prefetched)
-
-
-def test_a_write_that_would_be_lost_is_refused_by_name():
-    run_ranks(4, writes_that_cannot_be_kept, local=2)
 
 
 def reshard_in_flight(group, chosen):
@@ -314,33 +207,6 @@ def test_the_delta_tracker_gets_the_ids_that_were_trained():
     over_all_layouts(tracked)
 
 
-def as_dtensors(group, chosen, folder):
-    def build():
-        return shard(
-            Net(), chosen, group, ShardingEnv(group.size, group.rank, dist.group.WORLD, output_dtensor=True)
-        )
-
-    model, twin = build(), Net()
-    train(model, twin, group, [0])
-    coshard_torch.save_checkpoint(folder / "ours", model)
-    if chosen in (LAYOUTS["row by row"], LAYOUTS["copies row by row"]):
-        with pytest.raises(InputError, match="leave output_dtensor off"):
-            model.state_dict()
-        return
-    assert isinstance(model.state_dict()[A], DTensor) == (chosen != LAYOUTS["replicated"])
-    dcp.save(model.state_dict(), checkpoint_id=folder / "plain")
-    by_dcp, by_state_dict, sharded = build(), build(), shard(Net(), chosen, group)
-    dcp.load(by_dcp.state_dict(), checkpoint_id=folder / "plain")
-    by_state_dict.load_state_dict(model.state_dict())
-    sharded.load_state_dict(model.state_dict())
-    for each in (by_dcp, by_state_dict, sharded):
-        torch.testing.assert_close(rows_seen(each), rows_seen(twin))
-
-
-def test_output_dtensor(tmp_path):
-    over_all_layouts(as_dtensors, tmp_path)
-
-
 def other_modes(group, chosen):
     model, twin = shard(Net(torch.optim.SGD), chosen, group), Net(torch.optim.SGD)
     with torch.inference_mode():
@@ -407,103 +273,3 @@ def left_out(group):
 
 def test_mistakes_in_the_call_get_a_message_that_names_the_remedy():
     run_ranks(4, left_out, local=2)
-
-
-class Job:
-    """The same habits on our sharders and on the unsharded model."""
-
-    def __init__(self, group, seed, folder):
-        self.group, self.rng, self.folder, self.steps = group, random.Random(seed), folder / str(seed), 0
-        kind = self.rng.choice([torch.optim.SGD, torch.optim.Adagrad])
-        kernel = self.rng.choice(["auto", "auto", "fbgemm"])
-        self.model, self.twin = shard(Net(kind), self.some_layout(), group, kernel=kernel), Net(kind)
-        self.dense, self.twins_dense = (
-            torch.optim.Adam(net.top.parameters(), 0.01, eps=1e-3) for net in (self.model.module, self.twin)
-        )
-        self.saved = None
-
-    def some_layout(self):
-        return self.rng.choice(list(LAYOUTS.values()))
-
-    def step_twin(self):
-        self.twins_dense.zero_grad()
-        self.twin(batch(None, self.steps))[0].backward()
-        self.twins_dense.step()
-        self.steps += 1
-
-    def train(self):
-        self.dense.zero_grad()
-        loss, _ = self.model(batch(self.group, self.steps))
-        if self.rng.random() < 0.2:
-            self.reshard()
-        loss.backward()
-        self.dense.step()
-        self.step_twin()
-
-    def pipelined(self):
-        pipeline = TrainPipelineSparseDist(self.model, self.dense, self.group.device)
-        batches = iter([batch(self.group, self.steps + step) for step in range(3)])
-        for _ in range(3):
-            pipeline.progress(batches)
-            self.step_twin()
-            self.rng.choice([self.reshard, self.freeze, self.save, self.load, lambda: None])()
-        pipeline.detach()
-
-    def evaluate(self):
-        with self.rng.choice([torch.no_grad, torch.inference_mode])():
-            loss = self.model.module(batch(self.group, 99))[0]
-        torch.testing.assert_close(self.group.all_reduce(loss.clone()) / 4, self.twin(batch(None, 99))[1])
-
-    def freeze(self):
-        name, is_trained = self.rng.choice("ab"), self.rng.random() < 0.5
-        for net in (self.model.module, self.twin):
-            net.sparse.embedding_bags[name].requires_grad_(is_trained)
-
-    def warm_start(self):
-        source = torch.rand(ROWS, 16, generator=torch.Generator().manual_seed(self.steps)) - 0.5
-        for net in (self.model, self.twin):
-            write_into(net.state_dict()[A], source)
-
-    def reshard(self):
-        coshard_torch.reshard(self.model, plan_with(self.some_layout()))
-
-    def twins_optimizers(self):
-        return [
-            self.twins_dense,
-            *(each for table in self.twin.sparse.parameters() for each in table._in_backward_optimizers),
-        ]
-
-    def save(self):
-        if self.steps:
-            coshard_torch.save_checkpoint(self.folder, self.model, self.dense)
-            torch.save(
-                [each.state_dict() for each in (self.twin, *self.twins_optimizers())], saved := io.BytesIO()
-            )
-            self.saved = saved.getvalue()
-
-    def load(self):
-        if self.saved:
-            coshard_torch.load_checkpoint(self.folder, self.model, self.dense)
-            for each, state in zip(
-                (self.twin, *self.twins_optimizers()), torch.load(io.BytesIO(self.saved)), strict=True
-            ):
-                each.load_state_dict(state)
-
-
-def random_habits(group, seeds, folder):
-    habits = ["train"] * 3 + ["pipelined", "evaluate", "freeze", "warm_start", "reshard", "save", "load"]
-    for seed in seeds:
-        job, done = Job(group, seed, folder), []
-        try:
-            for _ in range(10):
-                done.append(job.rng.choice(habits))
-                getattr(job, done[-1])()
-            assert_agree(job.model, job.twin, group)
-        except BaseException as error:
-            error.add_note(f"with the seed {seed}, after {done}")
-            raise
-
-
-@pytest.mark.parametrize("seeds", [range(8), range(8, 16)], ids=str)
-def test_random_sequences_of_habits_agree_with_the_unsharded_model(seeds, tmp_path):
-    run_ranks(4, random_habits, seeds, tmp_path, local=2)

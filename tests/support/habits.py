@@ -13,6 +13,7 @@ from coshard import Mesh, Replicate, Shard
 from coshard.placement.layout import Layout, Region
 from tests.support.layouts import layout, plan_of
 from tests.support.models import Model, bags_of, whole
+from tests.support.ranks import run_ranks
 
 # With this many rows, a table that is dealt row by row has too many shards to show as views.
 ROWS = 600
@@ -20,6 +21,7 @@ SHAPES = {"a": (ROWS, 16), "b": (9, 16)}
 TABLES = [
     {"name": name, "num_embeddings": rows, "embedding_dim": dim} for name, (rows, dim) in SHAPES.items()
 ]
+A = "sparse.embedding_bags.a.weight"
 KEYS = ["a", "shared@a", "shared@b"]
 GRID = [[0, 1], [2, 3]]
 # For 2 hosts of 2. Each is table a's; table b is split by rows, so that the two share a store where they can.
@@ -125,3 +127,7 @@ def write_into(value, source):
         for part in value.local_shards() if hasattr(value, "local_shards") else ():
             box = zip(part.metadata.shard_offsets, part.metadata.shard_sizes, strict=True)
             part.tensor.copy_(source[tuple(slice(start, start + size) for start, size in box)])
+
+
+def over_all_layouts(habit, *arguments):
+    run_ranks(4, for_each_layout, habit, *arguments, local=2)

@@ -107,7 +107,8 @@ def live_reshards(group):
         with comm.metering() as traffic:
             coshard_torch.reshard(model, new, chunk_bytes=500)
         difference = diff_plans(old, new)
-        assert sum(group.all_gather_data(traffic.payload["all_to_all"])) == difference.moved_bytes, seed
+        sent = sum(group.all_gather_data(traffic.payload["all_to_all"]))
+        assert sent == difference.moved_bytes, (seed, sent, difference.moved_bytes)
         before, after = everything_of(twin, group), everything_of(model, group)
         if optimizer == "rowwise_adagrad":
             before, after = (

@@ -1,5 +1,6 @@
 """Imported once by the server that ranks are forked from."""
 
+import gc
 import logging
 
 import torch
@@ -15,3 +16,5 @@ logging.disable(logging.WARNING)
 # Otherwise every rank would compile or load the kernels for itself.
 for seed in range(6):
     run_trial(random_case(seed), NUMBA, torch.device("cpu"))
+# Otherwise each rank would scan all that was imported whenever it collects garbage, and copy its pages.
+gc.freeze()

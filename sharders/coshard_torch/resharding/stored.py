@@ -82,6 +82,9 @@ class _Job(NamedTuple):
             tensor[index] += values
         elif self.share < 1:
             tensor[index] += values * self.share
+        elif values.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+            # A state dict that is loaded back holds views of its targets, which torch will not copy from.
+            tensor[index] = values.clone()
         else:
             tensor[index] = values
 

@@ -48,7 +48,7 @@ class Loans:
 
     def __init__(self, group: Group, stores_by_table: Mapping[str, Sequence[Store]]) -> None:
         self._group, self._stores = group, stores_by_table
-        self._name, self._meetings = group.broadcast_data(uuid.uuid4().hex), 0
+        self._name, self._meetings = _common_name(group), 0
         self._open: dict[Stored, _Loan] = {}
         self._ended: list[tuple[Table, weakref.ref[Tensor], int]] = []
 
@@ -140,6 +140,12 @@ class Loans:
         for table, tensor, writes in alive:
             if writes_to(tensor) != writes:
                 raise InputError(_late_write(table))
+
+
+def _common_name(group: Group) -> str:
+    """Rank 0's random name, which keeps this collection's meetings apart from any other's."""
+    own = torch.tensor(list(uuid.uuid4().bytes), dtype=torch.uint8, device=group.device)
+    return bytes(group.broadcast(own).tolist()).hex()
 
 
 def _late_write(table: Table) -> str:

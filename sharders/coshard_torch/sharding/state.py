@@ -159,18 +159,20 @@ class TableStates:
         return Flag.WROTE_COPIES if has_changed or self._written_copies() else NO_FLAGS
 
     def settle_loans(self) -> None:
+        """A loan is written back into every copy, so that is no write to pass on."""
+        written = self._written_copies()
         self._loans.settle()
+        self._writes |= {table: self._writes_to(table) for table in self._writes if table not in written}
 
     def settle(self, received: ReceivedIds | None = None) -> None:
         """Takes in whatever was written into state dicts.
 
         All ranks call it, before these ids are looked up.
         """
-        self._loans.settle()
+        self.settle_loans()
         if not self._with_unlisted_copies:
             return
-        flags = self.engine.group.all_gather_data(self.flags()) if received is None else [received.flags]
-        if any(each & Flag.WROTE_COPIES for each in flags):
+        if Flag.WROTE_COPIES in (self._flags_of_all_ranks() if received is None else received.flags):
             self.equalise(self._with_unlisted_copies)
         elif written := self._written_copies():
             raise InputError(
@@ -197,6 +199,11 @@ class TableStates:
     def set_step(self, table: int, step: int) -> None:
         for store in self._stores[table]:
             store.step = step
+
+    def _flags_of_all_ranks(self) -> Flag:
+        group = self.engine.group
+        own = torch.tensor([self.flags()], dtype=torch.int32, device=group.device)
+        return Flag(int(group.all_reduce(own, "max")))
 
     def _writes_to(self, table: int) -> int:
         return sum(map(writes_to, self._with_unlisted_copies.get(table, ())))

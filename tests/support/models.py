@@ -33,7 +33,7 @@ class Model(nn.Module):
         self, sequences=False, optimizer=None, device="cpu", shapes=SHAPES, config=None, **arguments
     ):
         super().__init__()
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         collection, kind = (
             (EmbeddingCollection, EmbeddingConfig)
             if sequences

@@ -163,6 +163,7 @@ def test_npu_start_up_against_a_stand_in_for_torch_npu(monkeypatch):
         load_device("npu").select(8)
 
 
+@pytest.mark.slow
 def test_a_device_from_outside_the_package_plans_and_trains(tmp_path, monkeypatch):
     (tmp_path / "acme.py").write_text(
         "import sys, torch\nfrom coshard_torch.comm import Device\n\n"

@@ -67,6 +67,7 @@ def test_a_profiled_log_is_planned_and_learned(tmp_path):
     assert "held out: 400 samples" in done.stdout
 
 
+@pytest.mark.slow
 def test_elastic_training_on_4_then_2_then_3_ranks_ends_where_the_unsharded_run_does(tmp_path):
     (tmp_path / "w.json").write_text(json.dumps(ELASTIC))
     (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
@@ -105,6 +106,7 @@ def test_a_plan_for_other_ranks_stops_the_job_with_one_message():
     assert "coshard_torch/" not in done.stderr
 
 
+@pytest.mark.slow
 def test_verify_shrinks_a_plan_that_is_too_large_for_the_machine(tmp_path):
     coshard(
         "plan",
@@ -131,6 +133,7 @@ def test_the_comparison_notices_a_gradient_that_is_1_percent_off():
     assert not any(run_ranks(2, with_a_wrong_gradient)[0])
 
 
+@pytest.mark.slow
 def test_calibrate_writes_a_topology_that_plans(tmp_path):
     done = succeeded(2, "-m", "coshard_torch.calibrate", "-o", tmp_path / "host.json", "--seconds", 0)
     profile = read_topology(tmp_path / "host.json").hardware

@@ -82,9 +82,6 @@ class _Job(NamedTuple):
             tensor[index] += values
         elif self.share < 1:
             tensor[index] += values * self.share
-        elif values.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
-            # A state dict that is loaded back holds views of its targets, which torch will not copy from.
-            tensor[index] = values.clone()
         else:
             tensor[index] = values
 
@@ -103,7 +100,8 @@ def copy(group: Group | None, pairs: Iterable[tuple[Stored, Stored]], chunk_byte
         sender, receiver = job.transfer.sender, job.transfer.receiver
         if sender == receiver:
             if sender == rank:
-                job.write(job.read())
+                # A state dict that is loaded back holds views of its targets, and torch refuses the overlap.
+                job.write(job.read().clone())
             continue
         if waiting and max(load["out", sender], load["in", receiver]) + job.size > chunk_bytes:
             _run_round(group, waiting)

@@ -1,6 +1,4 @@
-"""Runs one step on one device with no job, and records each call of a primitive, to check it or to time
-it.
-"""
+"""Runs one step on one device with no job, and records each call of a primitive, to check or time it."""
 
 from __future__ import annotations
 
@@ -90,11 +88,10 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
     optimizers = [case.optimizer] * len(case.tables)
     engine = Engine(case.tables, layouts, optimizers, Alone(device), 1, device, settings, recording)
     stores = [store for store in engine.stores if isinstance(store, FlatStore)]
-    random: dict[str, Any] = {
-        "generator": torch.Generator().manual_seed(0),
-        "dtype": torch.float32,
-        "device": _CPU,
-    }
+    # Results that are compared must start from the same numbers on every device.
+    source = _CPU if keeps_results else device
+    random: dict[str, Any] = {"dtype": torch.float32, "device": source}
+    random["generator"] = torch.Generator().manual_seed(0) if source == _CPU else torch.Generator(source)
     for store in stores:
         store.storage.weights.copy_(torch.rand(store.shape.values, **random) - 0.5)
     batch = Batch(*(None if each is None else each.to(device) for each in case.batch))  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ RELEASED = ROOT / "tests" / "released"
 # A module may import from its own layer and from earlier ones.
 LAYERS = {
     "planner/coshard": "errors limits arrays lazy doctor files placement workload topology "
-    "profile schedule cost search candidates plan calibration report cli "
+    "profile schedule cost search targets plan planning plan_file api review calibration report cli "
     "pytest_plugin __main__ __init__",
     "sharders/coshard_torch": "upstream primitives comm backends stores engine resharding tensors sharding "
     "planning checkpoint training train verify calibrate selftest __init__",

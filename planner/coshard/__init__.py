@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from coshard.api import Plan, make_plan
     from coshard.errors import CoshardError, InputError, NoPlanError
     from coshard.placement.mesh import Mesh, Partial, Replicate, Shard
     from coshard.placement.reshape import reshape_placements
     from coshard.placement.rule import local_ranges
-    from coshard.plan.api import make_plan
-    from coshard.plan.diff import diff_plans
-    from coshard.plan.model import Plan
+    from coshard.review.diff import diff_plans
     from coshard.topology.hardware import HardwareProfile
     from coshard.topology.topology import Cluster, Topology
     from coshard.workload.model import Workload
@@ -41,9 +40,8 @@ _MODULES = {
     "placement.mesh": ("Mesh", "Partial", "Replicate", "Shard"),
     "placement.reshape": ("reshape_placements",),
     "placement.rule": ("local_ranges",),
-    "plan.api": ("make_plan",),
-    "plan.diff": ("diff_plans",),
-    "plan.model": ("Plan",),
+    "api": ("Plan", "make_plan"),
+    "review.diff": ("diff_plans",),
     "topology.hardware": ("HardwareProfile",),
     "topology.topology": ("Cluster", "Topology"),
     "workload.model": ("Workload",),

@@ -18,3 +18,8 @@ def edges_of(counts: Ints) -> Ints:
     edges = np.zeros(len(counts) + 1, dtype=np.int64)
     counts.cumsum(out=edges[1:])
     return edges
+
+
+def significant(value: float) -> float:
+    """Six digits: enough for any comparison, and the same on every processor."""
+    return float(f"{value:.6g}")

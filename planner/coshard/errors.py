@@ -14,8 +14,11 @@ class InputError(CoshardError, ValueError):
 
 
 class NoPlanError(CoshardError):
-    """The tables were not placed. `proved` tells "cannot fit" from "no plan was found"."""
+    """The tables were not placed. `proved` tells "cannot fit" from "no plan was found".
 
-    def __init__(self, message: str, proved: bool = False) -> None:
+    With `constraints_at_fault`, the tables do fit once their constraints are removed.
+    """
+
+    def __init__(self, message: str, proved: bool = False, *, constraints_at_fault: bool = False) -> None:
         super().__init__(message)
-        self.proved = proved
+        self.proved, self.constraints_at_fault = proved, constraints_at_fault

@@ -50,7 +50,9 @@ SHAPES = {
     "100 rows": Shape(rows=100),
     "row-wise Adagrad": Shape(optimizer="rowwise_adagrad"),
     "Adagrad": Shape(optimizer="adagrad"),
-    **{f"8 parts, {name}": Shape(zipf=1.05, parts=8, exchange=name) for name in ("dense", "sparse", "unique")},
+    **{
+        f"8 parts, {name}": Shape(zipf=1.05, parts=8, exchange=name) for name in ("dense", "sparse", "unique")
+    },
 }
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from typer import Option
 
+from coshard.arrays import significant
 from coshard.calibration.fit import Timing, fit_rates
-from coshard.calibration.probes import probes
+from coshard.calibration.probes import probes, smallest_probe
 from coshard.cli.console import say
 from coshard.files.text import require_writable
 from coshard.plan.model import Plan
@@ -63,6 +64,7 @@ def calibrate(
         figures: dict[str, Any] = free_memory(group, local)
         links = measure_collectives(group, local, scale)
         figures |= _link_figures(links, group.size == local) | _memory_bandwidth(group, scale)
+        figures |= _host_times(described(**figures).machine(), group)
         measured = _time_probes(described(**figures).machine(), group, scale, seconds)
         if leader:
             fit = fit_rates(measured)
@@ -80,10 +82,21 @@ def calibrate(
 def _link_figures(links: dict[str, Link], one_host: bool) -> dict[str, Any]:
     """A full mesh is recorded as a switch of the same speed, so calibrate at the size that you train at."""
     names = {"all_to_all": "intra_host_bw", "all_to_all_between_hosts": "inter_host_bw"}
-    names |= {"all_reduce": "all_reduce_bw"} if one_host else {}
+    names["all_reduce"] = "all_reduce_bw" if one_host else "inter_host_all_reduce_bw"
+    latencies = {"all_to_all": "latency", "all_to_all_between_hosts": "inter_host_latency"}
     figures = {figure: links[name].bandwidth for name, figure in names.items() if name in links}
-    latencies = [link.latency for name, link in links.items() if name.startswith("all_to_all")]
-    return figures | ({"latency": max(latencies)} if latencies else {})
+    return figures | {figure: links[name].latency for name, figure in latencies.items() if name in links}
+
+
+def _host_times(machine: Machine, group: Group) -> dict[str, float]:
+    """A step of one sample leaves an accelerator next to idle, so it takes the host's time to issue it."""
+    if machine.on_cpu:
+        return {}
+    plan, word = smallest_probe(machine), torch.zeros(1, device=group.device)
+    wait_ms, overheads = median_ms(word.cpu, group), plan.estimate.overheads
+    issue_ms = measure_step(plan, group).step - wait_ms * sum(each.waits for each in overheads)
+    launch_ms = max(issue_ms, 0) / sum(each.launches + each.collectives for each in overheads)
+    return {"launch": significant(launch_ms), "host_wait": significant(wait_ms)}
 
 
 def _memory_bandwidth(group: Group, scale: int) -> dict[str, float]:

@@ -6,14 +6,15 @@ from typing import Annotated
 
 from typer import Option
 
+from coshard.api import Plan
 from coshard.cli.console import say
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.text import printable
 from coshard.plan.check import problems
-from coshard.plan.model import Plan
-from coshard.plan.planner import draft, search
 from coshard.plan.shrink import shrink_plan, shrink_workload
+from coshard.planning.attempt import draft
+from coshard.planning.planner import search
 from coshard.profile.samples import LoggedClicks
 from coshard.report.summary import title
 from coshard.topology.files import read_topology
@@ -111,7 +112,9 @@ def _planned(path: Path | None, topology: str | None, max_rows: int | None, grou
         if topology
         else machine_of(None, None, group)
     )
-    return search(draft(shrink_workload(workload, max_rows) if max_rows else workload, machine, "coshard"))
+    return Plan.of(
+        search(draft(shrink_workload(workload, max_rows) if max_rows else workload, machine, "coshard"))
+    )
 
 
 def _require_memory(plan: Plan, group: Group) -> None:

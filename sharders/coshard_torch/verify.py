@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from coshard.api import Plan
 from coshard.cli.console import say, show_blocks
 from coshard.errors import CoshardError
-from coshard.plan.model import Plan
 from coshard.plan.shrink import shrink_plan
 from coshard.report.blocks import Grid, Line
 from coshard_torch.comm.agreement import together
@@ -82,7 +82,7 @@ def _misrouted(plan: Plan, group: Group) -> dict[str, int]:
     backend = checked_backend(group, group.device, "auto", tables[:1], [OptimizerSpec()])
     mine = [
         misrouted(table, plan.layouts[table.name], backend, group.device)[0]
-        if plan.target == "coshard"
+        if not plan.runner.is_stock
         else 0
         for table in tables
     ]

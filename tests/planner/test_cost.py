@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from coshard.cost.model import Part
 
 from coshard import HardwareProfile, Replicate, Shard
 from coshard.calibration.fit import fit_link, fit_rates, modelled_timing
 from coshard.calibration.probes import probes
-from coshard.cost.model import Part
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Mesh
 from coshard.placement.rule import Cut

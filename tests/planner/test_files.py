@@ -13,8 +13,8 @@ from coshard.files import quantities
 from coshard.files.document import Document, parse_document
 from coshard.files.schema import validate
 from coshard.files.text import write_text
-from coshard.plan.files import parse_plan
 from coshard.plan.layout_data import parse_placement
+from coshard.plan_file import parse_plan
 from coshard.report.summary import summarize
 from tests.support.recorded import ROOT
 

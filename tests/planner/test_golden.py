@@ -3,7 +3,8 @@
 import pytest
 
 from coshard import Workload
-from coshard.plan.planner import draft, search
+from coshard.planning.attempt import draft
+from coshard.planning.planner import search
 from coshard.topology.files import preset_names, read_preset
 from tests.support.recorded import ROOT
 

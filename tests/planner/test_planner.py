@@ -3,14 +3,15 @@ import random
 import sys
 
 import pytest
+from coshard.cost.model import Part
 
 from coshard import Cluster, HardwareProfile, InputError, NoPlanError, Topology, Workload, make_plan
-from coshard.cost.model import Part
 from coshard.placement.kinds import describe, kind_of
 from coshard.plan.check import problems
-from coshard.plan.explain import explain
-from coshard.plan.export import export
-from coshard.plan.planner import draft, search
+from coshard.planning.attempt import draft
+from coshard.planning.planner import search
+from coshard.review.explain import explain
+from coshard.review.export import export
 from tests.support.commands import run
 from tests.support.layouts import machine, random_table
 from tests.support.recorded import WORKLOADS

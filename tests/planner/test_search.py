@@ -5,10 +5,10 @@ from itertools import combinations_with_replacement, product
 
 import numpy as np
 import pytest
-
-from coshard import Workload
 from coshard.plan.planner import draft, make_space, search
 from coshard.search.level import level_memory
+
+from coshard import Workload
 from coshard.search.problem import Choice, Option, Piece, Problem
 from coshard.search.relaxation import Relaxation
 from coshard.search.solve import solve

@@ -4,7 +4,7 @@ import pytest
 
 from coshard import Cluster, HardwareProfile, InputError, Topology
 from coshard.topology.files import preset_names, read_topology
-from coshard.topology.machine import resolve
+from coshard.topology.settling import resolve
 
 GIB = 1024**3
 DEFAULTS = {

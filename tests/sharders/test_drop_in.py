@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchrec
+from coshard.plan.planner import draft, model_of
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -25,11 +26,10 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import coshard
 import coshard_torch
 from coshard import Mesh, Shard
-from coshard.candidates.menu import Scope
-from coshard.candidates.options import Pricer
 from coshard.placement.layout import Layout, Region
 from coshard.plan.check import problems
-from coshard.plan.planner import draft, model_of
+from coshard.planning.narrowing import Scope
+from coshard.planning.options import Pricer
 from coshard.search.problem import Choice
 from coshard_torch import Planner
 from coshard_torch.training.comparison import compare

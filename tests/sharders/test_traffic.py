@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from coshard.cost.model import Part
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coshard import Replicate, Shard
-from coshard.cost.model import Part
 from coshard_torch import comm
 from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.model import Embeddings, shard

@@ -7,12 +7,15 @@ import numpy as np
 
 from coshard import Cluster, Mesh, Plan, Replicate, Shard, Topology, Workload
 from coshard.placement.layout import Layout, Region
-from coshard.topology.machine import resolve
+from coshard.topology.files import as_profile
+from coshard.topology.settling import resolve
 
 
 def machine(world_size, local=None, device="cpu", hardware=None, **arguments):
     local = local or world_size
-    return resolve(Cluster([Topology(local, device, **arguments)] * (world_size // local)), hardware)
+    return resolve(
+        Cluster([Topology(local, device, **arguments)] * (world_size // local)), as_profile(hardware)
+    )
 
 
 def plan_of(tables, layouts, world_size, local=None, target="coshard", device="cpu", **settings):

@@ -5,14 +5,18 @@ hardware:
   name: ascend-910b
   hbm_cap: 64 GiB
   hbm_mem_bw: 1.6 TiB/s
-  links: full_mesh
   intra_host_bw: 28 GB/s
   inter_host_bw: 25 GB/s
+  links: full_mesh
   latency: 10 us
+  inter_host_latency: 31 us
+  scaled_from: h100
   sources:
-    hbm_cap: {origin: "Ascend/msmodeling, tensor_cast/device.py; about 4 GiB are in use when idle, which the reserve covers", measured: false}
-    hbm_mem_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    links: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    intra_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py: 196 GB/s over 7 peers", measured: false}
-    inter_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    latency: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
+    hbm_cap: {origin: "Ascend/msmodeling, tensor_cast/device.py; about 4 GiB are in use when idle, which the reserve covers"}
+    hbm_mem_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    intra_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py: 196 GB/s over 7 peers"}
+    inter_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    links: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    latency: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}

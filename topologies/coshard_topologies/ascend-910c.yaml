@@ -8,9 +8,13 @@ hardware:
   intra_host_bw: 196 GB/s
   inter_host_bw: 196 GB/s
   latency: 10 us
+  inter_host_latency: 31 us
+  scaled_from: h100
   sources:
-    hbm_cap: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    hbm_mem_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    intra_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
-    inter_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py: hosts of one super-pod", measured: false}
-    latency: {origin: "Ascend/msmodeling, tensor_cast/device.py", measured: false}
+    hbm_cap: {origin: "Ascend/msmodeling, tensor_cast/device.py; about 4 GiB are in use when idle, which the reserve covers"}
+    hbm_mem_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    intra_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    inter_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    latency: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
+    inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}

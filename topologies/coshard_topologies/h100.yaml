@@ -7,10 +7,56 @@ hardware:
   hbm_mem_bw: 3.35 TB/s
   intra_host_bw: 450 GB/s
   inter_host_bw: 50 GB/s
-  latency: 8.4 us
+  hbm_to_ddr_mem_bw: 44 GB/s
+  host_ddr_cap: 2 TiB
+  host_ddr_bw: 614 GB/s
+  inter_host_latency: 31 us
+  sweeps:
+    link_bw: 450 GB/s
+    sizes: [4 KiB, 16 KiB, 64 KiB, 256 KiB, 1 MiB, 4 MiB, 16 MiB, 64 MiB, 256 MiB]
+    all_to_all:
+      2: [0.0066, 0.00799, 0.0117, 0.0141, 0.0148, 0.0213, 0.0548, 0.14, 0.501]
+      4: [0.00779, 0.00779, 0.00965, 0.0143, 0.0156, 0.0243, 0.0666, 0.188, 0.65]
+      8: [0.00945, 0.0107, 0.0107, 0.013, 0.0158, 0.0264, 0.0728, 0.217, 0.763]
+    all_reduce:
+      2: [0.00654, 0.00735, 0.00763, 0.0092, 0.0155, 0.0341, 0.0826, 0.26, 0.894]
+      4: [0.00985, 0.0116, 0.0117, 0.0121, 0.0194, 0.0407, 0.104, 0.333, 1.2]
+      8: [0.016, 0.017, 0.0194, 0.02, 0.0266, 0.0487, 0.122, 0.346, 1.23]
+  launch: 30 us
+  host_wait: 30 us
+  rates:
+    lookup_id: 3.0e-8
+    lookup_byte: 1.25e-10
+    miss_byte: 2.6e-10
+    write_byte: 3.3e-10
+    gradient_byte: 3.3e-10
+    update_id: {sgd: 1.5e-7, adagrad: 1.5e-7, rowwise_adagrad: 1.5e-7, adam: 1.5e-7}
+    update_byte: {sgd: 1.55e-10, adagrad: 1.55e-10, rowwise_adagrad: 1.55e-10, adam: 1.55e-10}
+    row_update: {sgd: 0, adagrad: 0, rowwise_adagrad: 0, adam: 0}
+    row_byte: {sgd: 1.09e-9, adagrad: 1.09e-9, rowwise_adagrad: 1.09e-9, adam: 1.09e-9}
+    cache_row: 7.8e-6
+    cache_bytes: 5.0e+7
+    replica_id: 5.0e-8
+    replica_byte: 6.0e-10
+    dense_byte: {sgd: 7.0e-10, adagrad: 7.0e-10, rowwise_adagrad: 7.0e-10, adam: 7.0e-10}
+    route_id: 1.9e-8
+    route_bag: 1.9e-8
+    split_id: 1.5e-7
+    unique_id: 1.9e-8
+    gather_vector: 3.0e-8
+    gather_byte: 7.0e-10
+    pool_byte: 3.3e-10
+    copy_byte: 3.3e-10
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    inter_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    latency: {origin: "NCCL's base latency for the Simple protocol (src/graph/tuning.cc)", measured: false}
+    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    inter_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_to_ddr_mem_bw: {origin: "fbgemm's backward times on host memory in NVIDIA/recsys-examples at 43465aeabf", derived: true}
+    host_ddr_cap: {origin: "a DGX H100"}
+    host_ddr_bw: {origin: "the peak of the memory channels of a DGX H100", derived: true}
+    inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
+    sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
+    rates: {origin: "fitted to fbgemm's times in NVIDIA/recsys-examples at 43465aeabf", derived: true}
+    launch: {origin: "a tiny fbgemm call took 0.3 ms in meta-pytorch/torchrec, PR 2365", derived: true}
+    host_wait: {origin: "assumed to be as long as a launch", derived: true}

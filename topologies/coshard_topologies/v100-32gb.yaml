@@ -6,9 +6,19 @@ hardware:
   hbm_cap: 32 GB
   hbm_mem_bw: 900 GB/s
   intra_host_bw: 150 GB/s
-  latency: 8.4 us
+  inter_host_bw: 6.25 GB/s
+  hbm_to_ddr_mem_bw: 11 GB/s
+  host_ddr_cap: 512 GiB
+  host_ddr_bw: 136 GB/s
+  inter_host_latency: 31 us
+  scaled_from: h100
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)", measured: false}
-    latency: {origin: "NCCL's base latency for the Simple protocol (src/graph/tuning.cc)", measured: false}
+    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    inter_host_bw: {origin: "a DGX-1: four ports of 100 Gbit/s for 8 devices"}
+    hbm_to_ddr_mem_bw: {origin: "a quarter of the H100's, for PCIe 3", derived: true}
+    host_ddr_cap: {origin: "a DGX-1"}
+    host_ddr_bw: {origin: "the peak of the memory channels of a DGX-1", derived: true}
+    inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, get_args
 import highspy
 import numpy as np
 
-from coshard.arrays import Floats
-from coshard.cost.model import Part
-from coshard.plan.estimate import significant
+from coshard.arrays import Floats, significant
+from coshard.cost.loads import Load
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link, Rates
 from coshard.workload.model import Optimizer
@@ -19,7 +18,7 @@ _BY_OPTIMIZER = [name for name, rate in Rates.of_bandwidth(1, 1) if isinstance(r
 _UNKNOWNS = [
     (name, optimizer)
     for name in Rates.model_fields
-    if name != "cache_bytes"
+    if name not in ("cache_bytes", "cache_row")
     for optimizer in (get_args(Optimizer) if name in _BY_OPTIMIZER else [None])
 ]
 
@@ -74,10 +73,12 @@ def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
 
 
 def modelled_timing(plan: Plan) -> Timing:
-    """For the mean rank. Half of the fixed cost is taken to fall on routing: two collectives of four."""
-    mean, fixed_ms = plan.estimate.cost.mean(axis=1), plan.estimate.fixed_ms
-    routing = mean[Part.ROUTING] + mean[Part.IDS] + fixed_ms / 2
-    return Timing(routing, mean[Part.LOOKUP], mean[Part.UPDATE], mean[: Part.WEIGHTS].sum() + fixed_ms)
+    """For a plan whose ranks bear the same load. Half of the overhead is taken to fall on routing."""
+    mean, lengths = plan.estimate.cost.mean(axis=1), plan.estimate.timeline.lengths
+    routing = mean[Load.ROUTING] + mean[Load.UNPACKING] + lengths["ids_exchange"] + lengths["overhead"] / 2
+    links = sum(lengths[name] for name in ("forward_exchange", "backward_exchange", "all_reduce"))
+    rest = mean[[Load.LOOKUP, Load.ASSEMBLY, Load.UPDATE]].sum() + links + lengths["overhead"] / 2
+    return Timing(routing, mean[Load.LOOKUP], mean[Load.UPDATE], routing + rest)
 
 
 def _rates(values: Floats, cache_bytes: float) -> Rates:

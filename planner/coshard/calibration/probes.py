@@ -1,6 +1,7 @@
 """Small plans whose step times, taken together, pin down every rate of the cost model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from random import Random
 from typing import Any, get_args
@@ -30,6 +31,8 @@ _LOOKED_UP = (0.3e6, 30e6)
 _MOST_OUTPUT = 6e6
 # Narrow rows cost about this many values' worth for each id.
 _VALUES_PER_ID = 48
+# Links are timed apart, so on slow ones a probe is kept from spending longer than this on them.
+_MOST_MS_ON_LINKS = 150
 
 
 def probes(machine: Machine, scale: float) -> Iterator[Plan]:
@@ -69,7 +72,22 @@ def probes(machine: Machine, scale: float) -> Iterator[Plan]:
         workload = Workload.model_validate(
             {"batch_size": batch_size, "optimizer": optimizer, "tables": tables}
         )
-        yield Plan(workload, machine, "coshard", layouts)
+        plan = Plan(workload, machine, "coshard", layouts)
+        lengths = plan.estimate.timeline.lengths
+        if lengths["all_reduce"] <= _MOST_MS_ON_LINKS:
+            share = min(
+                1.0, _MOST_MS_ON_LINKS / max(2 * lengths["forward_exchange"] + lengths["ids_exchange"], 1e-9)
+            )
+            yield replace(plan, workload=workload.replace(batch_size=max(1, int(batch_size * share))))
+
+
+def smallest_probe(machine: Machine) -> Plan:
+    """One sample, and a small table on each rank."""
+    layouts = {
+        f"t{rank}": _layout("whole", "dense", rank, machine.world_size) for rank in range(machine.world_size)
+    }
+    tables = [{"name": name, "num_embeddings": _ROWS[0], "embedding_dim": _WIDTHS[0]} for name in layouts]
+    return Plan(Workload.model_validate({"batch_size": 1, "tables": tables}), machine, "coshard", layouts)
 
 
 def _layout(cut: str, exchange: ExchangeName, holder: int, world: int) -> Layout:

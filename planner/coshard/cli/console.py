@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _BAD_INPUT = 2
+_SECONDS_BETWEEN_LINES = 3
 
 
 def run(command: Callable[[], object]) -> None:
@@ -83,20 +84,15 @@ def show_blocks(blocks: Iterable[Block]) -> None:
 
 
 @contextmanager
-def progress_line() -> Iterator[Callable[[int, float], None]]:
-    """Reports rows read and the fraction done: in place on a terminal, and now and then in a log."""
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """Says how far a long run is: in place on a terminal, and now and then in a log."""
     live, last = sys.stderr.isatty(), time.monotonic()
 
-    def report(rows: int, fraction: float) -> None:
+    def report(message: str) -> None:
         nonlocal last
-        if time.monotonic() - last >= (0.2 if live else 5):
+        if live or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            print(
-                f"read {rows:,} rows ({fraction:.0%})",
-                end="\r" if live else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
+            print(printable(message), end="\x1b[K\r" if live else "\n", file=sys.stderr, flush=True)
 
     try:
         yield report

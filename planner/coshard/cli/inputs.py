@@ -36,7 +36,7 @@ def topologies(
 
 def schema(kind: Annotated[FileKind, Argument(help="The file format.")], output: Output = None) -> None:
     """Print a file format's JSON Schema."""
-    from coshard.plan.files import PlanFile
+    from coshard.plan_file import PlanFile
     from coshard.topology.files import TopologyFile
     from coshard.workload.model import Workload
 
@@ -93,7 +93,11 @@ def profile(
     validate(Workload, Document("the flags", {**settings, "tables": [sample]}))
     listed = ([name for names in flag or [] for name in names.split(",")] for flag in (ids, dense, ignore))
     with progress_line() as progress:
-        found = profile_logs(data, Overrides(label, list_separator or None, *listed), progress)
+        found = profile_logs(
+            data,
+            Overrides(label, list_separator or None, *listed),
+            lambda rows, done: progress(f"read {rows:,} rows ({done:.0%})"),
+        )
     workload = found.workload(dim, rows_per_id, **settings)
     emit(workload.to_json(), output)
     say(for_terminal(profile_view(found, workload)).plain)

@@ -1,7 +1,6 @@
 """The commands that make and read plans."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +8,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from coshard.cli.console import emit, emit_json, refuse_to_overwrite, say, show_blocks
+from coshard.cli.console import emit, emit_json, progress_line, refuse_to_overwrite, say, show_blocks
 from coshard.errors import CoshardError, InputError
-from coshard.files.quantities import format_bytes, parse_bytes, parse_int, parse_number
+from coshard.files.quantities import format_bytes, parse_bytes, parse_number
 
 
 class Target(StrEnum):
@@ -27,6 +26,8 @@ BatchSize = Annotated[int | None, Option(min=1, help="Samples a step on each ran
 OptimizerName = Annotated[
     str | None, Option(help="sgd, adagrad, rowwise_adagrad or adam, in place of the file's.")
 ]
+DenseMs = Annotated[str | None, Option(help="The dense model's ms a step, in place of the file's.")]
+PipelineName = Annotated[str | None, Option(help="none, sparse_dist or prefetch, in place of the file's.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write; stdout if left out.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -39,36 +40,55 @@ def plan(
     target: TargetOption = Target.coshard,
     old: Annotated[Path | None, Option("--from", metavar="OLD_PLAN", help="Stay close to this plan.")] = None,
     tolerance: Annotated[str, Option(metavar="PERCENT", help="With --from: the slowdown to accept.")] = "2",
+    max_moved: Annotated[
+        str | None, Option(metavar="SIZE", help="With --from: the most to move, as '100 GiB'.")
+    ] = None,
     batch_size: BatchSize = None,
     optimizer: OptimizerName = None,
     reserve: Annotated[str | None, Option(help="Memory kept for the dense model, as 0.15 or 15%.")] = None,
     exchange_dtype: Annotated[str | None, Option(help="fp32, fp16 or bf16 for exchanged vectors.")] = None,
+    dense_ms: DenseMs = None,
+    pipeline: PipelineName = None,
     mix_types: Annotated[bool, Option("--mix-types", help="For recsdk: let tables differ in type.")] = False,
     output: Output = None,
 ) -> None:
     """Choose a layout for every table, and write the plan."""
-    from coshard.plan.api import complete
-    from coshard.plan.diff import diff_plans
-    from coshard.plan.model import Plan
-    from coshard.plan.planner import draft
+    from coshard.api import Plan
+    from coshard.planning.attempt import draft
+    from coshard.planning.planner import search
+    from coshard.planning.replan import replan
+    from coshard.report.blocks import for_terminal
     from coshard.report.summary import headline, notes, title
+    from coshard.report.views import replanning_view
     from coshard.topology.files import read_topology
     from coshard.workload.files import read_workload
 
     refuse_to_overwrite(output, workload, topology)
+    if max_moved is not None and old is None:
+        raise InputError("--max-moved limits what moves from an old plan; give that plan with --from")
     tables = read_workload(
-        workload, batch_size=batch_size, optimizer=optimizer, reserve=reserve, exchange_dtype=exchange_dtype
+        workload,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        reserve=reserve,
+        exchange_dtype=exchange_dtype,
+        dense_ms=dense_ms,
+        pipeline=pipeline,
     )
     machine = read_topology(topology).machine(world_size, hosts)
     start, slack = Plan.load(old) if old else None, _percent("--tolerance", tolerance) / 100
+    budget = None if max_moved is None else flag_value("--max-moved", max_moved, parse_bytes)
     try:
-        made = complete(draft(tables, machine, target.value, mix_types), start, slack)
+        with progress_line() as progress:
+            blank = draft(tables, machine, target.value, mix_types)
+            replanned = replan(blank, start, slack, budget, progress) if start else None
+            made = Plan.of(replanned.plan if replanned else search(blank, progress))
     except InputError as error:
         raise InputError(f"{workload}: {error}") from None
     emit(made.to_json(), output)
     say("\n".join([title(made), headline(made), *notes(made)]))
-    if start:
-        say(f"{format_bytes(diff_plans(start, made).moved_bytes)} must move from {old}")
+    if replanned:
+        say(for_terminal(replanning_view(replanned, str(old))).plain)
 
 
 def show(
@@ -77,7 +97,7 @@ def show(
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Print each rank's time and memory, and each table's layout."""
-    from coshard.plan.model import Plan
+    from coshard.api import Plan
     from coshard.report.summary import summarize
     from coshard.report.views import plan_view
 
@@ -96,9 +116,9 @@ def show(
 
 def explain(path: PlanPath, table: Annotated[str, Argument(metavar="TABLE", help="A table's name.")]) -> None:
     """Say what a table's layout costs, and why the others lost."""
-    from coshard.plan.explain import explain
-    from coshard.plan.model import Plan
+    from coshard.api import Plan
     from coshard.report.views import explanation_view
+    from coshard.review.explain import explain
 
     loaded = Plan.load(path)
     show_blocks(explanation_view(loaded, explain(loaded, table)))
@@ -107,7 +127,7 @@ def explain(path: PlanPath, table: Annotated[str, Argument(metavar="TABLE", help
 def check(path: PlanPath) -> None:
     """Prove that every table is covered and that memory fits."""
     from coshard.plan.check import problems
-    from coshard.plan.files import CoverError, read_plan
+    from coshard.plan_file import CoverError, read_plan
 
     try:
         loaded = read_plan(path)
@@ -133,15 +153,15 @@ def diff(
     ] = None,
 ) -> None:
     """Compare two plans by meaning. Exits 1 if they differ, or exceed a given limit."""
-    from coshard.plan.diff import diff_plans
-    from coshard.plan.model import Plan
+    from coshard.api import Plan
     from coshard.report.blocks import for_markdown
     from coshard.report.views import diff_view
+    from coshard.review.diff import diff_plans
 
     if as_json and markdown:
         raise InputError("give --json or --markdown, not both")
     slowdown_limit = None if max_slowdown is None else _percent("--max-slowdown", max_slowdown)
-    moved_limit = None if max_moved is None else _limit("--max-moved", max_moved, parse_bytes)
+    moved_limit = None if max_moved is None else flag_value("--max-moved", max_moved, parse_bytes)
     found = diff_plans(Plan.load(old), Plan.load(new))
     if as_json:
         emit_json(found.to_data())
@@ -167,49 +187,18 @@ def export(
     output: Output = None,
 ) -> None:
     """Write what TorchRec's or Rec SDK's own sharders need to run a plan."""
-    from coshard.plan.export import export
-    from coshard.plan.model import Plan
+    from coshard.api import Plan
+    from coshard.review.export import export
 
     refuse_to_overwrite(output, path)
     emit_json(export(Plan.load(path), target.value if target else None), output)
 
 
-def size(
-    workload: WorkloadPath,
-    topology: Annotated[
-        list[str] | None, Option(metavar="NAME|FILE", help="Repeat to compare. [default: the device presets]")
-    ] = None,
-    devices: Annotated[str | None, Option(help="Counts to try, as 2,4,16. [default: 1,2,4,...]")] = None,
-    target: TargetOption = Target.coshard,
-    batch_size: BatchSize = None,
-    optimizer: OptimizerName = None,
-    as_json: AsJson = False,
-) -> None:
-    """Answer "how many of which device do I need?"."""
-    from coshard.plan.sizing import Sizing, size_up
-    from coshard.report.views import sizing_view
-    from coshard.topology.files import preset_names, read_preset, read_topology
-    from coshard.workload.files import read_workload
-
-    tables = read_workload(workload, batch_size=batch_size, optimizer=optimizer)
-    counts = [int(_limit("--devices", count, parse_int)) for count in devices.split(",")] if devices else None
-    names = topology or [name for name in preset_names() if read_preset(name).hardware]
-    sizings: list[Sizing] = []
-    for name, described in {name: read_topology(name) for name in names}.items():
-        say(f"planning for {name}")
-        sizings += size_up(tables, name, described, counts, target.value)
-    if as_json:
-        emit_json([asdict(sizing) for sizing in sizings])
-    else:
-        show_blocks(sizing_view(sizings))
-    raise typer.Exit(int(not any(sizing.fits for sizing in sizings)))
-
-
 def _percent(flag: str, text: str) -> float:
-    return _limit(flag, text.strip().removesuffix("%"), parse_number)
+    return flag_value(flag, text.strip().removesuffix("%"), parse_number)
 
 
-def _limit(flag: str, text: str, parse: Callable[[object], float]) -> float:
+def flag_value(flag: str, text: str, parse: Callable[[object], float]) -> float:
     try:
         if (value := parse(text)) < 0:
             raise InputError(f"must not be negative, and is {text}")

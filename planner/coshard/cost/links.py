@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from coshard.arrays import Floats, Ints, Mask
-from coshard.cost.traffic import demand, gradient_bytes, ring_bytes
+from coshard.cost.traffic import demand, gradient_bytes, outputs_of, ring_bytes
 from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
 from coshard.schedule.exchanges import exchange_of
 from coshard.schedule.wire import COUNTS, SUMMARY
@@ -21,29 +21,28 @@ def traffic_matrix(
     exchange_bytes: int,
 ) -> Floats:
     """`[sender, receiver]`: ids, vectors, their gradients, and replicas' sums, as our sharders send them."""
-    world, local = machine.world_size, machine.local_world_size
+    world, local = machine.world_size, machine.pod_ranks
     readers = np.arange(world)
     sent = np.full((world, world), float(SUMMARY.itemsize * len({t.collection for t in tables.values()})))
     both_ways = np.zeros_like(sent)
     for name, table in tables.items():
-        layout, bags = layouts[name], 0.0
+        layout, bags = layouts[name], outputs_of(table, batch_size)
         # `[relay, reader]` for each band of columns: one sum covers all of the band's rows on a host.
         summed: dict[range, Mask] = {}
         for strip in layout.strips(table.shape):
-            asked = demand(table, strip, exchange_of(table, layout.exchange), batch_size)
+            asked = demand(table, strip.rows, strip.cuts, exchange_of(table, layout.exchange), batch_size, 1)
             vector_bytes = len(strip.columns) * exchange_bytes
-            present = np.flatnonzero(asked.spread.rows)
+            present = np.flatnonzero(asked.rows)
             holders = _holder_by_reader(strip, present, world, local)
             sent[readers, holders] += asked.id_bytes[present, None]
             if layout.reduction == "host":
                 relays = relay_of(holders, readers, local)
                 np.add.at(both_ways, (holders, relays), asked.vectors[present, None] * vector_bytes)
                 summed.setdefault(strip.columns, np.zeros(sent.shape, dtype=bool))[relays, readers] = True
-                bags = asked.bags
             else:
                 both_ways[holders, readers] += asked.vectors[present, None] * vector_bytes
             if strip.copies > 1:
-                _add_replica_sums(sent, strip, asked.spread.rows * gradient_bytes(table, len(strip.columns)))
+                _add_replica_sums(sent, strip, asked.rows * gradient_bytes(table, len(strip.columns)))
         for columns, has_sum in summed.items():
             both_ways += has_sum * bags * len(columns) * exchange_bytes
             sent += has_sum.T * COUNTS.itemsize * len(table.pooling_factors)

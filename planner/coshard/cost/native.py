@@ -1,17 +1,18 @@
-"""Coshard's own cost model: one formula, which counts the work that a strip causes and prices it."""
+"""Coshard's own formulas. They count the work that a shard causes, and multiply it by the machine's rates."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from coshard.arrays import Floats, Ints
-from coshard.cost.model import Part, StripCost, cache_bytes
-from coshard.cost.traffic import Demand, demand, gradient_bytes, readers, ring_bytes
-from coshard.placement.layout import ExchangeName, Reduction, Strip
-from coshard.schedule.exchanges import Exchange, exchange_of, splits_rows
+from coshard.arrays import Floats
+from coshard.cost.loads import BATCHES_IN_FLIGHT, Load, Priced, add_growth, cache_bytes, prefetch_bytes
+from coshard.cost.network import Network
+from coshard.cost.shards import Shards
+from coshard.cost.traffic import gradient_bytes, lookups_of, outputs_of, ring_bytes
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
-from coshard.workload.model import Table
+from coshard.workload.model import Pipeline, Table
 
 # A warp reads 32 fp32 values at once, so a narrower row costs as much; TorchRec assumes the same.
 # A CPU reads cache lines.
@@ -26,156 +27,148 @@ _ENTRY_BYTES = 16
 
 
 @dataclass(frozen=True)
-class NativeModel:
+class NativeFormulas:
     machine: Machine
     batch_size: int
     exchange_bytes: int = 4
+    pipeline: Pipeline = "none"
     name: str = "coshard"
+    pools_host_memory: bool = True
+    rates_the_busiest_rank: bool = False
+    gradient_loads: tuple[Load, ...] = (Load.VECTORS_NEAR, Load.VECTORS_FAR)
 
-    def fixed_ms(self, collectives: int, stacks: int) -> float:
-        rates = self.machine.work_rates
-        return rates.step + stacks * rates.stack + collectives * self.machine.latency
+    @cached_property
+    def network(self) -> Network:
+        return Network.of(self.machine)
 
-    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost:
-        machine = self.machine
-        travel = exchange_of(table, exchange)
-        asked = demand(table, strip, travel, self.batch_size)
-        near, far = readers(strip, machine.world_size, machine.local_world_size)
-        cost = StripCost(
-            np.zeros((len(Part), *strip.holders.shape)), np.zeros(len(Part)), np.zeros(len(Part))
+    def price(self, table: Table, shards: Shards) -> Priced:
+        priced = Priced.zeros(shards)
+        self._add_storage(priced.held, table, shards)
+        self._add_kernels(priced.held, table, shards)
+        self._add_exchanges(priced, table, shards)
+        self._add_asking(priced.asked, table, shards)
+        self._add_copies(priced.held, table, shards)
+        if not self.machine.on_cpu and shards.in_host.any():
+            self._move_to_host(priced.held, table, shards)
+        add_growth(priced.held, table)
+        priced.held[: Load.WEIGHTS] *= np.where(
+            shards.is_uneven, self.machine.uneven_sharding_perf_multiplier, 1
         )
-        self._add_storage(cost.held, table, strip, asked)
-        self._add_kernel(cost.held, table, strip, asked, 1 + near + far)
-        self._add_exchange(cost, strip, asked, near, far, reduction)
-        self._add_asking(cost, table, strip, asked, travel, reduction)
-        if strip.copies > 1:
-            self._add_replicas(cost.held, table, strip, asked)
-        if len(strip.rows) < table.num_embeddings:
-            cost.held[: Part.WEIGHTS] *= machine.uneven_sharding_perf_multiplier
-        return cost
+        return priced
 
-    def _add_storage(self, held: Floats, table: Table, strip: Strip, asked: Demand) -> None:
-        rows, width = asked.spread.rows[:, None], len(strip.columns)
-        held[Part.WEIGHTS] = rows * width * table.value_bytes
-        held[Part.STATE] = rows * table.state_bytes(width)
-        if strip.host_cache is None or self.machine.on_cpu:
-            return
-        held[Part.HOST] = held[Part.WEIGHTS]
-        held[Part.WEIGHTS] = cache_bytes(rows, width * table.value_bytes, strip.host_cache)
-        # fbgemm keeps a state of one value a row on the device, and any other beside the weights.
-        if table.optimizer != "rowwise_adagrad":
-            held[Part.HOST] += held[Part.STATE]
-            held[Part.STATE] = 0
+    def _add_storage(self, held: Floats, table: Table, shards: Shards) -> None:
+        held[Load.WEIGHTS] = shards.rows * shards.width * table.value_bytes
+        held[Load.STATE] = shards.rows * table.state_bytes(shards.width)
 
-    def _add_kernel(self, held: Floats, table: Table, strip: Strip, asked: Demand, served: Floats) -> None:
-        machine, rates, width = self.machine, self.machine.work_rates, len(strip.columns)
-        ids, vector_bytes = served * asked.ids[:, None], served * asked.vectors[:, None] * 4 * width
-        touched = asked.spread.distinct(asked.lookups * machine.world_size / strip.copies)[:, None]
-        read = max(width * table.value_bytes, _LEAST_READ_BYTES[machine.on_cpu])
-        stored = asked.spread.rows[:, None] * width * table.value_bytes
-        uncached = touched * read * stored / np.maximum(stored + rates.cache_bytes, 1)
-        held[Part.LOOKUP] = ids * (rates.lookup_id + read * rates.lookup_byte) + uncached * rates.miss_byte
-        held[Part.LOOKUP] += vector_bytes * rates.write_byte
-        optimizer = table.optimizer or "sgd"
-        if strip.copies == 1:
-            held[Part.UPDATE] = ids * (rates.update_id[optimizer] + read * rates.update_byte[optimizer])
-            held[Part.UPDATE] += touched * (
-                rates.row_update[optimizer] + table.row_bytes(width) * rates.row_byte[optimizer]
-            )
-        else:
-            held[Part.UPDATE] = ids * (rates.replica_id + read * rates.replica_byte)
+    def _add_kernels(self, held: Floats, table: Table, shards: Shards) -> None:
+        rates, optimizer = self.machine.work_rates, table.optimizer or "sgd"
+        served = 1 + shards.near + shards.far
+        ids, vectors, read = served * shards.ids, served * shards.vectors, self._read_bytes(table, shards)
+        vector_bytes, stored = vectors * 4 * shards.width, held[Load.WEIGHTS]
+        uncached = shards.touched * read * stored / np.maximum(stored + rates.cache_bytes, 1)
+        held[Load.UNPACKING] = ids * rates.route_id
+        held[Load.LOOKUP] = ids * (rates.lookup_id + read * rates.lookup_byte) + uncached * rates.miss_byte
+        held[Load.LOOKUP] += vector_bytes * rates.write_byte
+        each_row = rates.row_update[optimizer] + table.row_bytes(shards.width) * rates.row_byte[optimizer]
+        held[Load.UPDATE] = vector_bytes * rates.gradient_byte + np.where(
+            shards.copies == 1,
+            ids * (rates.update_id[optimizer] + read * rates.update_byte[optimizer])
+            + shards.touched * each_row,
+            ids * (rates.replica_id + read * rates.replica_byte),
+        )
         if table.weighted:
-            held[Part.UPDATE] *= machine.weighted_feature_bwd_compute_multiplier
-        held[Part.ROUTING] = ids * rates.route_id
-        vectors = served * asked.vectors[:, None]
-        held[Part.BUFFERS] = ids * (_HELD_BYTES_PER_ID + _SORTING_BYTES_PER_ID) + vectors * _BYTES_PER_BAG
+            held[Load.UPDATE] *= self.machine.weighted_feature_bwd_compute_multiplier
+        requests = ids * _HELD_BYTES_PER_ID + vectors * _BYTES_PER_BAG
+        held[Load.BUFFERS] = requests * BATCHES_IN_FLIGHT[self.pipeline] + ids * _SORTING_BYTES_PER_ID
         # What a holder looks up for itself is counted among what it receives.
-        held[Part.BUFFERS] += vector_bytes * (served - 1) / served
-        if strip.host_cache is not None and not machine.on_cpu:
-            hottest = by_frequency(table.access, table.num_embeddings)
-            misses = ids * (1 - hottest.mass_below(strip.host_cache * table.num_embeddings))
-            fetched = np.minimum(misses, touched * (1 - strip.host_cache)) if strip.host_cache else ids
-            state = 0 if table.optimizer == "rowwise_adagrad" else table.state_bytes(width)
-            held[Part.LOOKUP] += fetched * read / machine.hbm_to_ddr_mem_bw
-            held[Part.UPDATE] += (fetched * read + 2 * touched * state) / machine.hbm_to_ddr_mem_bw
+        held[Load.BUFFERS] += vector_bytes * (served - 1) / served
 
-    def _add_exchange(
-        self, cost: StripCost, strip: Strip, asked: Demand, near: Floats, far: Floats, reduction: Reduction
-    ) -> None:
-        machine, width = self.machine, len(strip.columns)
-        local, inside = machine.local_world_size, machine.bandwidth_among(machine.local_world_size)
-        ms_per_byte = near / inside + far / machine.inter_host_bw
-        cost.held[Part.IDS] = asked.id_bytes[:, None] * ms_per_byte
-        if reduction == "host":
-            # Each reader's relay is the rank of this host that has the reader's local rank.
-            ms_per_byte = (1 + near + far) * (local - 1) / local / inside
-            sums = asked.bags * width * float(far.max()) / local
-            cost.relayed[[Part.FORWARD, Part.BACKWARD]] = sums * self.exchange_bytes / machine.inter_host_bw
-            cost.relayed[Part.BUFFERS] = 2 * 4 * sums
-            summed = (1 + near + far) * asked.vectors[:, None] * 4 * width
-            cost.held[Part.ASSEMBLY] += 2 * summed * machine.work_rates.gather_byte
-        cost.held[[Part.FORWARD, Part.BACKWARD]] = (
-            asked.vectors[:, None] * width * self.exchange_bytes * ms_per_byte
+    def _add_exchanges(self, priced: Priced, table: Table, shards: Shards) -> None:
+        held, near_bw, far_bw = priced.held, self.network.near.bandwidth, self.network.far.bandwidth
+        pod_ranks, served = self.machine.pod_ranks, 1 + shards.near + shards.far
+        is_relayed, sent = shards.relays > 0, shards.vectors * shards.width * self.exchange_bytes
+        held[Load.IDS_NEAR] = shards.id_bytes * shards.near / near_bw
+        held[Load.IDS_FAR] = shards.id_bytes * shards.far / far_bw
+        held[Load.VECTORS_NEAR] = ~is_relayed * sent * shards.near / near_bw
+        held[Load.VECTORS_FAR] = ~is_relayed * sent * shards.far / far_bw
+        # Each reader's relay is the rank of this pod that has the reader's place in its own.
+        held[Load.RELAY] = is_relayed * sent * served * (pod_ranks - 1) / pod_ranks / near_bw
+        summed = is_relayed * served * shards.vectors * 4 * shards.width
+        held[Load.ASSEMBLY] = 2 * summed * self.machine.work_rates.gather_byte
+        sums = is_relayed * outputs_of(table, self.batch_size) * shards.width * shards.far / pod_ranks
+        priced.relayed[Load.VECTORS_FAR] = sums * self.exchange_bytes / far_bw
+        priced.relayed[Load.BUFFERS] = 2 * 4 * sums
+
+    def _add_asking(self, asked: Floats, table: Table, shards: Shards) -> None:
+        """The work of the rank that asks. It adds up over shards, however they are grouped in regions."""
+        rates, vector_bytes, bags = (
+            self.machine.work_rates,
+            4 * shards.width,
+            outputs_of(table, self.batch_size),
+        )
+        ids, outputs = (
+            lookups_of(table, self.batch_size) * shards.share,
+            bags * shards.rows / table.num_embeddings,
+        )
+        lengths = bags * (shards.rows > 0) * shards.sends_lengths
+        received = np.where(shards.relays > 0, bags * shards.relays / shards.parts, shards.vectors)
+        each_id = rates.route_id + shards.sorts * rates.split_id + shards.merges_repeats * rates.unique_id
+        asked[Load.ROUTING] = lengths * rates.route_bag + ids * each_id
+        requests = ids * (_HELD_BYTES_PER_ID + shards.sorts * _ENTRY_BYTES) + lengths * _BYTES_PER_BAG
+        asked[Load.BUFFERS] = (
+            requests * BATCHES_IN_FLIGHT[self.pipeline] + (outputs + received) * vector_bytes
         )
 
-    def _add_asking(
-        self,
-        cost: StripCost,
-        table: Table,
-        strip: Strip,
-        asked: Demand,
-        exchange: Exchange,
-        reduction: Reduction,
-    ) -> None:
-        """The work of the rank that asks. It adds up over row bands, however they are grouped in regions."""
-        rates, vector_bytes, everywhere = self.machine.work_rates, 4 * len(strip.columns), cost.everywhere
-        ids = asked.lookups * float(asked.spread.share.sum())
-        outputs = asked.bags * len(strip.rows) / table.num_embeddings
-        received = float(asked.vectors.sum())
-        lengths = asked.bags * np.count_nonzero(asked.spread.rows) * exchange.sends_lengths
-        if reduction == "host":
-            received = asked.bags * len(np.unique(strip.holders[:, 0] // self.machine.local_world_size))
-        sorts = exchange.sorts_ids(splits_rows(table, strip))
-        everywhere[Part.ROUTING] = lengths * rates.route_bag + ids * (
-            rates.route_id + sorts * rates.split_id + exchange.merges_repeats * rates.unique_id
-        )
-        everywhere[Part.BUFFERS] = (
-            ids * (_HELD_BYTES_PER_ID + sorts * _ENTRY_BYTES)
-            + lengths * _BYTES_PER_BAG
-            + outputs * vector_bytes
-        )
-        # Each count is doubled: once for the output, and once for its gradient.
-        if not exchange.returns_in_order(sorts):
-            gathered = ids if exchange.merges_repeats else received
-            everywhere[Part.ASSEMBLY] = 2 * (
-                gathered * (rates.gather_vector + vector_bytes * rates.pool_byte)
-                + vector_bytes * (received * rates.copy_byte + outputs * rates.gather_byte)
-            )
-            everywhere[Part.BUFFERS] += received * vector_bytes
-            return
-        # A holder writes one block of its own straight into its output. Time is charged for the mean rank,
+        # A holder writes a block of its own straight into its output. Time is charged for the mean rank,
         # and memory for the fullest.
-        holders = len(np.unique(strip.holders[asked.spread.rows > 0])) / self.machine.world_size
-        direct = float(asked.vectors.max()) * (reduction == "flat" and table.pooling != "mean")
-        each_ms = 2 * (rates.gather_vector + vector_bytes * rates.gather_byte)
-        everywhere[Part.ASSEMBLY] = max(0.0, received - direct * holders) * each_ms
-        everywhere[Part.BUFFERS] += (received - direct * (holders == 1)) * vector_bytes
+        is_direct = (shards.gathers == 0) * (shards.relays == 0) * (table.pooling != "mean")
+        direct = is_direct * shards.vectors * shards.copies / self.machine.world_size
+        asked[Load.BUFFERS] -= (
+            direct * (shards.parts * shards.copies >= self.machine.world_size) * vector_bytes
+        )
+        copying = np.maximum(received - direct, 0) * (rates.gather_vector + vector_bytes * rates.gather_byte)
+        gathered = np.where(shards.merges_repeats, ids, received)
+        gathering = gathered * (rates.gather_vector + vector_bytes * rates.pool_byte)
+        gathering += vector_bytes * (received * rates.copy_byte + outputs * rates.gather_byte)
+        # Once for the output, and once for its gradient.
+        asked[Load.ASSEMBLY] = 2 * np.where(shards.gathers, gathering, copying)
 
-    def _add_replicas(self, held: Floats, table: Table, strip: Strip, asked: Demand) -> None:
-        rows, width = asked.spread.rows[:, None], len(strip.columns)
-        gradient = rows * gradient_bytes(table, width)
-        bandwidth = np.array([[self._ring_bandwidth(holders)] for holders in strip.holders])
-        held[Part.ALL_REDUCE] = gradient * ring_bytes(1, strip.copies) / bandwidth
+    def _add_copies(self, held: Floats, table: Table, shards: Shards) -> None:
+        """Copies on all ranks share an all-reduce. Others send each other a slice, and then its sum."""
+        world, network, rows = self.machine.world_size, self.network, shards.rows * (shards.copies > 1)
+        gradient = rows * gradient_bytes(table, shards.width)
+        held[Load.ALL_REDUCE] = (
+            (shards.copies == world) * gradient * ring_bytes(1, world) / network.all_reduce.bandwidth
+        )
+        one_slice = (shards.copies < world) * gradient / shards.copies
+        held[Load.COPIES_NEAR] = one_slice * shards.near_copies / network.near.bandwidth
+        held[Load.COPIES_FAR] = one_slice * (shards.copies - 1 - shards.near_copies) / network.far.bandwidth
         dense_byte = self.machine.work_rates.dense_byte[table.optimizer or "sgd"]
-        held[Part.UPDATE] += (gradient + rows * table.row_bytes(width)) * dense_byte
-        held[Part.BUFFERS] += 2 * gradient
+        held[Load.UPDATE] += (gradient + rows * table.row_bytes(shards.width)) * dense_byte
+        held[Load.BUFFERS] += 2 * gradient
 
-    def _ring_bandwidth(self, holders: Ints) -> float:
-        """Between hosts, one ring runs through each member's own link, so their bandwidths add up."""
-        machine = self.machine
-        members = np.unique(holders // machine.local_world_size, return_counts=True)[1]
-        inside = machine.all_reduce_bw or machine.bandwidth_among(int(members.max()))
-        if len(members) == 1:
-            return inside
-        between = machine.inter_host_bw * int(members.min())
-        return between if members.max() == 1 else min(inside, between)
+    def _move_to_host(self, held: Floats, table: Table, shards: Shards) -> None:
+        """The device's own cache serves a row's repeats, so each distinct row crosses to it at most once."""
+        in_host, is_cached, bandwidth = shards.in_host > 0, shards.cached > 0, self.machine.fetch_bw
+        # fbgemm keeps a state of one value a row on the device, and any other beside the weights.
+        state = (table.optimizer != "rowwise_adagrad") * table.state_bytes(shards.width)
+        held[Load.HOST] = in_host * (held[Load.WEIGHTS] + shards.rows * state)
+        held[Load.STATE] -= in_host * shards.rows * state
+        held[Load.WEIGHTS, in_host] = cache_bytes(shards, shards.width * table.value_bytes)[in_host]
+
+        ids, read = (1 + shards.near + shards.far) * shards.ids, self._read_bytes(table, shards)
+        misses = ids * (
+            1
+            - by_frequency(table.access, table.num_embeddings).mass_below(
+                shards.cached * table.num_embeddings
+            )
+        )
+        fetched = np.minimum(misses, shards.touched * (1 - shards.cached)) * read / bandwidth
+        # Filling the cache also writes back the rows that it evicts.
+        held[Load.CACHE_FILL] = is_cached * (2 * fetched + shards.touched * self.machine.work_rates.cache_row)
+        held[Load.LOOKUP] += (in_host & ~is_cached) * fetched
+        held[Load.UPDATE] += (in_host & ~is_cached) * fetched + in_host * shards.touched * state / bandwidth
+        held[Load.BUFFERS] += prefetch_bytes(shards, ids, self.pipeline)
+
+    def _read_bytes(self, table: Table, shards: Shards) -> Floats:
+        return np.maximum(shards.width * table.value_bytes, _LEAST_READ_BYTES[self.machine.on_cpu])

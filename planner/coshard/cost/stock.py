@@ -1,16 +1,17 @@
 """The costs that TorchRec's estimators give its stock sharders, less the faults in docs/cost-model.md."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from coshard.arrays import Floats
-from coshard.cost.model import Part, StripCost, cache_bytes
-from coshard.cost.traffic import bags_by_feature
-from coshard.placement.layout import ExchangeName, Reduction, Strip
+from coshard.cost.loads import BATCHES_IN_FLIGHT, Load, Priced, add_growth, cache_bytes, prefetch_bytes
+from coshard.cost.network import Network
+from coshard.cost.shards import Shards
+from coshard.cost.traffic import bags_by_feature, lookups_of
 from coshard.topology.machine import Machine
-from coshard.workload.access import spread
-from coshard.workload.model import Table
+from coshard.workload.model import Pipeline, Table
 
 # From torchrec/distributed/planner/constants.py, release 1.8.
 _ID_BYTES = 8
@@ -25,73 +26,74 @@ _HOST_KERNEL_SPEED = 0.1
 
 
 @dataclass(frozen=True)
-class StockModel:
+class StockFormulas:
+    """They give one time for each exchange, whichever links it takes. It is booked as near."""
+
     machine: Machine
     batch_size: int
+    pipeline: Pipeline = "none"
     name: str = "torchrec"
+    pools_host_memory: bool = False
+    # TorchRec prints that figure for every plan, so ours should not look slower there than its own.
+    rates_the_busiest_rank: bool = True
+    gradient_loads: tuple[Load, ...] = (Load.GRADIENTS,)
 
-    def fixed_ms(self, collectives: int, stacks: int) -> float:
-        return 0.0
+    @cached_property
+    def network(self) -> Network:
+        return Network.of(self.machine)
 
-    def price(self, table: Table, strip: Strip, exchange: ExchangeName, reduction: Reduction) -> StripCost:
-        machine, width, replicated = self.machine, len(strip.columns), strip.copies > 1
-        where = spread(table.access, table.num_embeddings, strip.rows, strip.cuts)
-        rows = where.rows[:, None]
-        share = where.share[:, None] if table.access else np.full(rows.shape, 1 / len(rows))
-        features = bags_by_feature(table, self.batch_size)
-        served = 1 if replicated else machine.world_size
-        ids = served * share * sum(bags * each for bags, each in features)
-        bags = served * sum(bags * min(1.0, each) for bags, each in features)
-        output = (np.full(rows.shape, bags) if table.pooled else ids) * width * table.value_bytes
+    def price(self, table: Table, shards: Shards) -> Priced:
+        machine, width, priced = self.machine, shards.width, Priced.zeros(shards)
+        held, is_replicated = priced.held, shards.copies > 1
+        served = np.where(is_replicated, 1, machine.world_size)
+        ids = (
+            served * (shards.share if table.access else 1 / shards.parts) * lookups_of(table, self.batch_size)
+        )
+        bags = served * sum(bags * min(1.0, each) for bags, each in bags_by_feature(table, self.batch_size))
+        output = (bags if table.pooled else ids) * width * table.value_bytes
 
-        held = np.zeros((len(Part), *strip.holders.shape))
-        speed = self._kernel_speed(strip)
-        whole_rows = not strip.cuts and not replicated
-        read = max(width, _LEAST_LOOKUP_WIDTH) if whole_rows else width
+        speed, has_whole_rows = self._kernel_speed(shards), (shards.parts == 1) & ~is_replicated
+        read = np.where(has_whole_rows, np.maximum(width, _LEAST_LOOKUP_WIDTH), width)
         lookup = (ids * (_ID_BYTES * (1 + table.weighted) + read * table.value_bytes) + output) / speed
-        if whole_rows and width < 128:
-            lookup *= _HALF_BLOCK_PENALTY if width >= 64 else _QUARTER_BLOCK_PENALTY
+        penalty = np.where(width >= 64, _HALF_BLOCK_PENALTY, _QUARTER_BLOCK_PENALTY)
+        held[Load.LOOKUP] = lookup * np.where(has_whole_rows & (width < 128), penalty, 1)
         backward = machine.bwd_compute_multiplier
         if table.weighted:
             backward = backward * machine.weighted_feature_bwd_compute_multiplier + _WEIGHTED_KERNEL
-        held[Part.LOOKUP], held[Part.UPDATE] = lookup, lookup * backward
-        weights = rows * width * table.value_bytes
-        if replicated:
-            held[Part.ALL_REDUCE] = weights * self._all_reduce_ms_per_byte()
-            held[Part.UPDATE] += weights * _DENSE_OPTIMIZER_PASSES / speed
-        else:
-            held[Part.FORWARD] = output * self._exchange_ms_per_byte(reduction)
-            held[Part.BACKWARD] = held[Part.FORWARD] + bool(strip.cuts) * output * _BATCHED_COPY / speed
-        held[Part.BUFFERS] = (np.ceil(ids * _ID_BYTES) + np.ceil(output)) * (rows > 0)
-        self._add_storage(held, table, strip, rows)
-        return StripCost(held, np.zeros(len(Part)), np.zeros(len(Part)))
+        replicated = is_replicated * shards.rows * width * table.value_bytes
+        held[Load.UPDATE] = held[Load.LOOKUP] * backward + replicated * _DENSE_OPTIMIZER_PASSES / speed
+        held[Load.ALL_REDUCE] = replicated * self._all_reduce_ms_per_byte()
+        held[Load.VECTORS_NEAR] = ~is_replicated * output * self._exchange_ms_per_byte(shards)
+        held[Load.GRADIENTS] = held[Load.VECTORS_NEAR] + (shards.parts > 1) * output * _BATCHED_COPY / speed
+        buffers = BATCHES_IN_FLIGHT[self.pipeline] * np.ceil(ids * _ID_BYTES) + np.ceil(output)
+        held[Load.BUFFERS] = (buffers + prefetch_bytes(shards, ids, self.pipeline)) * (shards.rows > 0)
+        self._add_storage(held, table, shards)
+        add_growth(held, table)
+        return priced
 
-    def _add_storage(self, held: Floats, table: Table, strip: Strip, rows: Floats) -> None:
-        width = len(strip.columns)
-        if strip.host_cache is None:
-            held[Part.WEIGHTS] = rows * width * table.value_bytes
-            held[Part.STATE] = rows * table.state_bytes(width)
-        else:
-            held[Part.HOST] = rows * table.row_bytes(width)
-            held[Part.WEIGHTS] = cache_bytes(rows, table.row_bytes(width), strip.host_cache)
-            # TorchRec rounds up at three steps of this sum.
-            held[Part.BUFFERS] += 4
+    def _add_storage(self, held: Floats, table: Table, shards: Shards) -> None:
+        in_host, row_bytes = shards.in_host > 0, table.row_bytes(shards.width)
+        weights = shards.rows * shards.width * table.value_bytes
+        held[Load.WEIGHTS] = np.where(in_host, cache_bytes(shards, row_bytes), weights)
+        held[Load.STATE] = ~in_host * shards.rows * table.state_bytes(shards.width)
+        held[Load.HOST] = in_host * shards.rows * row_bytes
+        # TorchRec rounds up at three steps of this sum.
+        held[Load.BUFFERS] += 4 * in_host
 
-    def _kernel_speed(self, strip: Strip) -> float:
-        machine, cached = self.machine, strip.host_cache
-        if cached is not None:
-            return _HOST_KERNEL_SPEED * (
-                cached * machine.hbm_mem_bw + (1 - cached) * machine.hbm_to_ddr_mem_bw
-            )
-        return machine.memory_bw * (_DENSE_KERNEL_SPEED if strip.copies > 1 else 1)
+    def _kernel_speed(self, shards: Shards) -> Floats:
+        machine, cached = self.machine, shards.cached
+        in_host = _HOST_KERNEL_SPEED * (
+            cached * machine.hbm_mem_bw + (1 - cached) * machine.hbm_to_ddr_mem_bw
+        )
+        on_device = machine.memory_bw * np.where(shards.copies > 1, _DENSE_KERNEL_SPEED, 1)
+        return np.where(shards.in_host, in_host, on_device)
 
-    def _exchange_ms_per_byte(self, reduction: Reduction) -> float:
+    def _exchange_ms_per_byte(self, shards: Shards) -> Floats | float:
         machine = self.machine
-        if machine.hosts == 1:
+        if machine.pods == 1:
             return 1 / machine.intra_host_bw
-        if reduction == "host":
-            return 1 / machine.intra_host_bw + 1 / machine.local_world_size / machine.inter_host_bw
-        return 1 / machine.inter_host_bw
+        relayed = 1 / machine.intra_host_bw + 1 / machine.pod_ranks / machine.inter_host_bw
+        return np.where(shards.relays, relayed, 1 / machine.inter_host_bw)
 
     def _all_reduce_ms_per_byte(self) -> float:
         machine = self.machine

@@ -21,6 +21,7 @@ def reshape_placements(
 ) -> list[Placement]:
     """The placements of the reshaped tensor. `new_shape` may hold one -1.
 
+    A dim that the reshape leaves alone keeps its placements as they are, even if its size is 1 or 0.
     Dims that are merged or split hand their axes to the first new dim, outer dims first, for as long
     as that dim and the first old one divide evenly. The other axes become `Replicate()`.
 
@@ -30,12 +31,13 @@ def reshape_placements(
     check_placements(len(shape), mesh, placements)
     new_shape = resolve_shape(shape, new_shape)
     result: list[Placement] = [p if isinstance(p, Partial) else Replicate() for p in placements]
+    alone = _dims_left_alone(shape, new_shape)
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, Shard) and placement.dim in alone:
+            result[axis] = Shard(alone[placement.dim], placement.co_shard_order, placement.split_factor)
     for old_dims, new_dims in _matching_dims(shape, new_shape):
-        if len(old_dims) == len(new_dims) == 1:
-            kept = sharding_axes(placements, old_dims[0])
-        else:
-            room = gcd(shape[old_dims[0]], new_shape[new_dims[0]])
-            kept = _surviving_axes(mesh, placements, old_dims, room)
+        room = gcd(shape[old_dims[0]], new_shape[new_dims[0]])
+        kept = {} if old_dims[0] in alone else _surviving_axes(mesh, placements, old_dims, room)
         for order, (axis, shard) in enumerate(kept.items()):
             result[axis] = Shard(new_dims[0], order if len(kept) > 1 else None, shard.split_factor)
     return result
@@ -49,6 +51,20 @@ def resolve_shape(shape: Sequence[int], new_shape: Sequence[int]) -> tuple[int, 
     if list(new_shape).count(-1) > 1 or prod(resolved) != total:
         raise InputError(f"cannot reshape {tuple(shape)}, of {total} values, to {tuple(new_shape)}")
     return resolved
+
+
+def _dims_left_alone(shape: Sequence[int], new_shape: Sequence[int]) -> dict[int, int]:
+    """Each old dim that has a new dim of its size, with as many values before it and as many after."""
+
+    def surroundings(sizes: Sequence[int], dim: int) -> tuple[int, int, int]:
+        return prod(sizes[:dim]), sizes[dim], prod(sizes[dim + 1 :])
+
+    alone: dict[int, int] = {}
+    for dim in range(len(shape)):
+        later = range(max(alone.values(), default=-1) + 1, len(new_shape))
+        if matches := [new for new in later if surroundings(new_shape, new) == surroundings(shape, dim)]:
+            alone[dim] = matches[0]
+    return alone
 
 
 def _matching_dims(shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -82,4 +98,5 @@ def _surviving_axes(
 
 def leading_dims(shape: Sequence[int], new_shape: Sequence[int]) -> dict[int, int]:
     """For each new dim that can be sharded, the old dim that its values start with."""
-    return {new_dims[0]: old_dims[0] for old_dims, new_dims in _matching_dims(shape, new_shape)}
+    alone = {new: old for old, new in _dims_left_alone(shape, new_shape).items()}
+    return alone | {new_dims[0]: old_dims[0] for old_dims, new_dims in _matching_dims(shape, new_shape)}

@@ -1,1 +1,1 @@
-"""Plans: making one, its file, and checking, explaining, comparing and exporting it."""
+"""A plan as a value: its layouts, what they are estimated to cost, and whether they may be run."""

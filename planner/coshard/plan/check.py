@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from coshard.candidates.menu import may_split_columns
 from coshard.errors import InputError
+from coshard.files.quantities import format_bytes
 from coshard.placement.kinds import kind_of, rank_runs
 from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
-from coshard.plan.shortfall import shortages
-from coshard.plan.stock_form import check_collection, to_stock
-from coshard.workload.model import Table, Target
+from coshard.targets import target_named
+from coshard.targets.base import Target
+from coshard.workload.model import Table
 
 
 def problems(plan: Plan) -> list[str]:
@@ -24,31 +24,70 @@ def problems(plan: Plan) -> list[str]:
     for group in plan.workload.groups():
         if len({tuple(plan.layouts[name].ranks) for name in group}) > 1:
             found.append(f"the tables {', '.join(group)} must stay together, but are on different ranks")
-    found += stock_collection_problems(plan, plan.target)
-    one_type = plan.target == "recsdk" and not plan.mix_types
-    if one_type and len({kind_of(plan.layouts[name], t.shape) for name, t in plan.tables.items()}) > 1:
+    found += collection_problems(plan, plan.runner)
+    if (
+        plan.has_one_type
+        and len({kind_of(plan.layouts[name], t.shape) for name, t in plan.tables.items()}) > 1
+    ):
         found.append("the tables have different sharding types, which Rec SDK's docs forbid")
     return found
 
 
-def stock_collection_problems(plan: Plan, target: Target) -> Iterator[str]:
-    collections: dict[object, list[tuple[Table, Layout]]] = {}
+def assumptions(plan: Plan) -> Iterator[str]:
+    """What the plan's figures take for granted, beyond its tables."""
+    workload, machine, tables = plan.workload, plan.machine, plan.tables.values()
+    yield (
+        f"a batch of {workload.global_batch_size:,} in all"
+        if workload.global_batch_size
+        else f"a batch of {workload.batch_size:,} on each device"
+    )
+    yield (
+        f"a dense model of {workload.dense_ms:g} ms"
+        if workload.dense_ms
+        else "no time for the dense model (dense_ms)"
+    )
+    yield f"{workload.reserve:.0%} of each device kept for the dense model"
+    yield "no pipeline" if workload.pipeline == "none" else f"the {workload.pipeline} pipeline"
+    if uniform := sum(table.access is None for table in tables):
+        yield f"uniform ids in {uniform:,} of {len(tables):,} tables"
+    if growing := sum(table.growth > 0 for table in tables):
+        yield f"room for {growing:,} tables to grow"
+    if machine.hardware is None or machine.bare_defaults:
+        yield "bare defaults for " + (
+            ", ".join(machine.bare_defaults) or "all that the topology does not state"
+        )
+
+
+def shortages(plan: Plan) -> Iterator[str]:
+    memories = "memory" if plan.machine.on_cpu else "device memory", "host memory"
+    for memory, missing, room in zip(memories, plan.overflow(), plan.room, strict=True):
+        if missing.any():
+            worst, short = int(missing.argmax()), missing.nonzero()[0].tolist()
+            owner = "rank" if len(room) == plan.world_size else "host"
+            yield (
+                f"{format_bytes(missing.sum())} ({missing.sum():,.0f} bytes) of {memory} are missing on "
+                f"{owner}{'s' * (len(short) > 1)} {rank_runs(short)}: {owner} {worst} needs "
+                f"{format_bytes(room[worst] + missing[worst])} and has {format_bytes(room[worst])}"
+            )
+
+
+def collection_problems(plan: Plan, target: Target) -> Iterator[str]:
+    collections: dict[tuple[Target, object], list[tuple[Table, Layout]]] = {}
     for name, table in plan.tables.items():
-        if (table.target or target) == "torchrec":
-            collections.setdefault(table.collection, []).append((table, plan.layouts[name]))
-    for members in collections.values():
+        runner = target_named(table.target) if table.target else target
+        collections.setdefault((runner, table.collection), []).append((table, plan.layouts[name]))
+    for (runner, _), members in collections.items():
         try:
-            check_collection(members)
+            runner.check_collection(members)
         except InputError as error:
             yield str(error)
 
 
 def layout_problems(plan: Plan, table: Table, layout: Layout) -> Iterator[str]:
-    if (target := table.target or plan.target) != "coshard":
-        try:
-            to_stock(table, layout, plan.machine, target)
-        except InputError as error:
-            yield str(error)
+    try:
+        plan.runner_of(table).check_layout(table, layout, plan.machine)
+    except InputError as error:
+        yield str(error)
     yield from (f"table {table.name!r} {fault}" for fault in _broken_constraints(plan, table, layout))
 
 
@@ -58,7 +97,7 @@ def _broken_constraints(plan: Plan, table: Table, layout: Layout) -> Iterator[st
     in_host = {region.host_cache is not None for region in layout.regions}
     if wanted.ranks and not set(layout.ranks) <= set(wanted.ranks):
         yield f"is on ranks {rank_runs(layout.ranks)}, but pinned to {rank_runs(wanted.ranks)}"
-    if narrowest < table.embedding_dim and not may_split_columns(table):
+    if narrowest < table.embedding_dim and not table.may_split_columns:
         yield "is split by columns; set its constraint column_splits to true if that is meant"
     if narrowest < min(wanted.min_width or 1, table.embedding_dim):
         yield f"has a band of {narrowest} columns, under its min_width of {wanted.min_width}"
@@ -77,12 +116,12 @@ def _names(plan: Plan, table: Table, layout: Layout) -> set[str]:
     kind = kind_of(layout, table.shape)
     names: set[str] = {kind}
     if kind == "table_wise":
-        names |= {"column_wise", "table_column_wise"}
+        names |= {"column_wise", "table_column_wise", *["table_row_wise"] * (plan.machine.pod_ranks == 1)}
         if len(table.constraints.ranks or range(plan.world_size)) == 1 or table.num_embeddings == 1:
             names |= set(table.constraints.layouts or ())
     if kind == "row_wise" and table.num_embeddings <= len(layout.ranks):
         names.add("interleaved")
-    if len({rank // plan.machine.local_world_size for rank in layout.ranks}) == 1:
+    if len({rank // plan.machine.pod_ranks for rank in layout.ranks}) == 1:
         names |= {"table_column_wise"} if kind == "column_wise" else set()
         names |= {"table_row_wise"} if kind in ("row_wise", "co_sharded") else set()
     return names

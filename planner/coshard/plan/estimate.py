@@ -1,60 +1,153 @@
-"""The modelled cost of a set of layouts, rank by rank."""
+"""The modelled cost of a set of layouts, rank by rank and phase by phase."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from coshard.arrays import Floats
-from coshard.cost.model import DEVICE_PARTS, TIME_PARTS, CostModel, Part, price_layout, totals
-from coshard.cost.native import NativeModel
-from coshard.cost.stock import StockModel
+from coshard.arrays import Floats, Ints, significant
+from coshard.cost.loads import DEVICE_MEMORY, Load
+from coshard.cost.overheads import Overhead
+from coshard.cost.shards import place
+from coshard.cost.timeline import DEVICE, FAR_LOADS, HOST, PHASES, Clock, Stream, Timeline
 from coshard.placement.layout import Layout
-from coshard.schedule.stores import Collectives, StoreKey
-from coshard.schedule.wire import EXCHANGE_BYTES
+from coshard.targets import target_named
+from coshard.targets.base import Target
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, Target, Workload
+from coshard.workload.model import ExchangeDtype, Table, Workload
 
 
-def cost_model(
-    workload: Workload, machine: Machine, target: Target, exchange_dtype: ExchangeDtype
-) -> CostModel:
-    """TorchRec's formulas are used where they apply: to its sharders, with no hardware profile."""
-    batch_size = workload.local_batch_size(machine.world_size)
-    if target == "torchrec" and machine.hardware is None:
-        return StockModel(machine, batch_size)
-    return NativeModel(machine, batch_size, EXCHANGE_BYTES[exchange_dtype])
+class LayoutCost(NamedTuple):
+    """`held[Load, i]` falls on `ranks[i]`, and `asked[Load]` on every rank."""
+
+    ranks: Ints
+    held: Floats
+    asked: Floats
+    stream: Stream
+    overheads: frozenset[Overhead]
+
+    def by_rank(self, world_size: int) -> Floats:
+        loads = np.repeat(self.asked[:, None], world_size, axis=1)
+        loads[:, self.ranks] += self.held
+        return loads
 
 
-@dataclass(frozen=True, eq=False)
+class CostModel:
+    """The formulas and the clock for a workload on a machine.
+
+    With `as_one`, all tables are taken to be in one collection, which can only make the step seem shorter.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        machine: Machine,
+        target: Target,
+        exchange_dtype: ExchangeDtype,
+        as_one: bool = False,
+    ) -> None:
+        self.machine, self._target, self._as_one = machine, target, as_one
+        self.formulas = target.formulas(workload, machine, exchange_dtype)
+        owners = {(self.target_of(table), self.collection_of(table)) for table in workload.tables}
+        streams = sorted(
+            (stream for each, collection in owners for stream in each.streams(collection)), key=repr
+        )
+        self.clock = Clock(self.formulas, streams, workload.dense_ms, workload.pipeline)
+
+    def target_of(self, table: Table) -> Target:
+        return target_named(table.target) if table.target else self._target
+
+    def collection_of(self, table: Table) -> Hashable:
+        return None if self._as_one else table.collection
+
+    def price(self, table: Table, layout: Layout) -> LayoutCost:
+        machine, target = self.machine, self.target_of(table)
+        placed = place(table, layout, machine, self.formulas.batch_size)
+        priced, holders = self.formulas.price(table, placed.shards), placed.holders
+        held = priced.held
+        if layout.reduction == "host":
+            # A relay sends one sum for a band of columns, however many of its regions are in the pod.
+            first_columns = np.array([strip.columns.start for strip in placed.strips])[placed.strip]
+            pods, firsts = np.unique([holders // machine.pod_ranks, first_columns], axis=1, return_index=True)
+            relays = pods[0][:, None] * machine.pod_ranks + np.arange(machine.pod_ranks)
+            holders = np.append(holders, relays)
+            held = np.hstack([held, priced.relayed[:, firsts].repeat(machine.pod_ranks, axis=1)])
+        ranks, places = np.unique(holders, return_inverse=True)
+        summed = np.zeros((len(ranks), len(Load)))
+        np.add.at(summed, places, held.T)
+        stream = target.stream(table, placed.bands, machine, self.collection_of(table))
+        overheads = (
+            each for band in set(placed.bands) for each in target.overheads(table, band, stream, machine)
+        )
+        asked = (priced.asked / placed.shards.copies).sum(axis=1)
+        return LayoutCost(ranks, summed.T, asked, stream, frozenset(overheads))
+
+
 class Estimate:
-    """`cost[part, rank]`, without `fixed_ms`, which every rank pays. `by_table` has the same shape."""
+    """`cost` is `[Load, rank]`, and `resources` the same as the clock folds it."""
 
-    model: CostModel
-    by_table: Mapping[str, Floats]
-    fixed_ms: float
-    collectives: int
+    def __init__(self, model: CostModel, tables: Mapping[str, Table], layouts: Mapping[str, Layout]) -> None:
+        self.model, world = model, model.machine.world_size
+        priced: dict[object, LayoutCost] = {}
+        self.by_table: dict[str, LayoutCost] = {}
+        held: dict[Stream, Floats] = {}
+        asked: dict[Stream, Floats] = {}
+        for name, table in tables.items():
+            if (kind := (table.signature, table.collection, layouts[name])) not in priced:
+                priced[kind] = model.price(table, layouts[name])
+            cost = self.by_table[name] = priced[kind]
+            if cost.stream not in held:
+                held[cost.stream], asked[cost.stream] = np.zeros((len(Load), world)), np.zeros(len(Load))
+            held[cost.stream][:, cost.ranks] += cost.held
+            asked[cost.stream] += cost.asked
+        totals = {stream: loads + asked[stream][:, None] for stream, loads in held.items()}
+        self.cost: Floats = sum(totals.values(), np.zeros((len(Load), world)))
+        folded = (model.clock.fold(loads, stream) for stream, loads in totals.items())
+        self.resources: Floats = sum(folded, np.zeros((model.clock.width, world)))
+        self.overheads = frozenset(each for cost in priced.values() for each in cost.overheads)
 
     @cached_property
-    def cost(self) -> Floats:
-        return sum(self.by_table.values(), np.zeros((len(Part), self.model.machine.world_size)))
-
-    @cached_property
-    def loads(self) -> Floats:
-        """`[rank, (ms, device bytes, host bytes)]`."""
-        return totals(self.cost) + np.array([self.fixed_ms, 0, 0])
+    def timeline(self) -> Timeline:
+        return self.model.clock.timeline(self._at_either_end.max(axis=1), self.overheads)
 
     @property
     def step_ms(self) -> float:
-        return float(self.loads[:, 0].max())
+        return self.timeline.step_ms
+
+    @property
+    def collectives(self) -> int:
+        return sum(overhead.collectives for overhead in self.overheads)
+
+    @cached_property
+    def busy(self) -> dict[str, Floats]:
+        """For each phase, the ms for which each rank is at work. For the rest of the phase it waits."""
+        clock = self.model.clock
+        waits = dict.fromkeys(PHASES, np.zeros(clock.machine.world_size))
+        longest = clock.durations(self._at_either_end.max(axis=1))
+        for phase, length, times in zip(
+            clock.phases, longest, clock.durations(self._at_either_end), strict=True
+        ):
+            waits[phase.name] = waits[phase.name] + length - times
+        return {name: np.maximum(self.timeline.lengths[name] - waits[name], 0) for name in PHASES}
+
+    @cached_property
+    def loads(self) -> Floats:
+        """`[rank, (ms at work on the tables, device bytes, host bytes)]`."""
+        ms = sum(times for name, times in self.busy.items() if name != "dense")
+        return np.column_stack([ms, self.resources[DEVICE], self.resources[HOST]])
+
+    def ms_of(self, cost: LayoutCost) -> float:
+        """What one table's phases would take if it were alone, less their latencies."""
+        clock = self.model.clock
+        tops = clock.fold(cost.held, cost.stream).max(axis=1) + clock.fold(cost.asked, cost.stream)
+        return sum(float(tops[list(phase.resources)].max()) for phase in clock.phases)
 
     def rank(self, rank: int) -> dict[str, Any]:
         """One rank's figures, as files and JSON output give them."""
-        ms, device, host = self.loads[rank]
+        ms, device, host = self.loads[rank].tolist()
         on_cpu = self.model.machine.on_cpu
         return {
             "rank": rank,
@@ -64,36 +157,39 @@ class Estimate:
         }
 
     def parts(self, rank: int) -> dict[str, Any]:
-        times = {part.name.lower(): significant(self.cost[part, rank]) for part in TIME_PARTS}
-        memory = {part.name.lower(): round(self.cost[part, rank]) for part in (*DEVICE_PARTS, Part.HOST)}
-        return {"ms": times | {"fixed": significant(self.fixed_ms)}, "bytes": memory}
+        times = {key: significant(self.busy[phase][rank]) for key, phase in _PHASE_BY_KEY.items()}
+        return {
+            "ms": times,
+            "bytes": {
+                each.name.lower(): round(self.cost[each, rank]) for each in (*DEVICE_MEMORY, Load.HOST)
+            },
+        }
+
+    @cached_property
+    def _at_either_end(self) -> Floats:
+        """Each rank's load on a link as a holder, or as a reader if that is more.
+
+        Links work both ways at once, and a holder's traffic is spread evenly over the ranks at the other end.
+        """
+        machine, loads = self.model.machine, self.resources.copy()
+        for resource, load in enumerate(self.model.clock.load_of_resource):
+            if load in _TO_READERS and Load.GRADIENTS not in self.model.formulas.gradient_loads:
+                own = loads[resource]
+                in_pod = own.reshape(machine.pods, -1).sum(axis=1).repeat(machine.pod_ranks)
+                if load in FAR_LOADS:
+                    np.maximum(own, (own.sum() - in_pod) / (machine.world_size - machine.pod_ranks), out=own)
+                else:
+                    np.maximum(own, (in_pod - own) / max(machine.pod_ranks - 1, 1), out=own)
+        return loads
 
 
-def estimate(model: CostModel, tables: Mapping[str, Table], layouts: Mapping[str, Layout]) -> Estimate:
-    kinds = {name: (table.signature, table.collection, layouts[name]) for name, table in tables.items()}
-    examples = {kinds[name]: (table, layouts[name]) for name, table in tables.items()}
-    priced = {kind: price_layout(model, table, layout) for kind, (table, layout) in examples.items()}
-    by_collection: dict[object, list[tuple[Table, Layout]]] = {}
-    for table, layout in examples.values():
-        by_collection.setdefault(table.collection, []).append((table, layout))
-    overheads = [_overhead(members, model.machine.world_size) for members in by_collection.values()]
-    collectives, stacks = map(sum, zip(*overheads, strict=True))
-    by_table = {name: priced[kind] for name, kind in kinds.items()}
-    return Estimate(model, by_table, model.fixed_ms(collectives, stacks), collectives)
-
-
-def _overhead(collection: list[tuple[Table, Layout]], world_size: int) -> tuple[int, int]:
-    """The collectives of a step, and its kernel calls: one a stack, and one if any ids must be sorted."""
-    stacks = {
-        (StoreKey.of(table, strip, table.optimizer, world_size), len(strip.columns))
-        for table, layout in collection
-        for strip in layout.strips(table.shape)
-    }
-    relayed = any(layout.reduction == "host" for _, layout in collection)
-    collectives = Collectives.of({store.copies for store, _ in stacks}, relayed, world_size).total
-    return collectives, len(stacks) + any(layout.exchange != "dense" for _, layout in collection)
-
-
-def significant(value: float) -> float:
-    """Six digits: enough for any comparison, and the same on every processor."""
-    return float(f"{value:.6g}")
+_TO_READERS = (Load.IDS_NEAR, Load.IDS_FAR, Load.RELAY, Load.VECTORS_NEAR, Load.VECTORS_FAR)
+# The keys of a rank's `ms` in `show --json`.
+_PHASE_BY_KEY = {
+    name: name for name in ("lookup", "update", "routing", "assembly", "all_reduce", "prefetch")
+} | {
+    "ids": "ids_exchange",
+    "forward": "forward_exchange",
+    "backward": "backward_exchange",
+    "fixed": "overhead",
+}

@@ -5,53 +5,51 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-
-from coshard.arrays import Floats
+from coshard.arrays import Floats, significant
 from coshard.cost.links import traffic_matrix
-from coshard.files.text import StrPath, write_text
+from coshard.cost.timeline import DEVICE
 from coshard.placement.layout import Layout
-from coshard.plan.estimate import Estimate, cost_model, estimate, significant
+from coshard.plan.estimate import CostModel, Estimate
 from coshard.plan.layout_data import layout_to_data
 from coshard.schedule.wire import EXCHANGE_BYTES
-from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, Target, Workload
+from coshard.targets import target_named
+from coshard.targets.base import Target
+from coshard.topology.machine import Machine, Room
+from coshard.workload.model import ExchangeDtype, Table, TargetName, Workload
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Get one from `make_plan` or `Plan.load`.
+    """A value: it reads no file and runs no search. `coshard.Plan` adds those to it.
 
-    `step_ms` is the modelled time of the slowest rank. No choice among the tables' candidate layouts
-    is quicker than `lower_bound_ms`.
+    `step_ms` is the modelled time of a step, in which each phase is as long as its slowest rank. No choice
+    among the tables' candidate layouts is quicker than `lower_bound_ms`.
     """
 
     workload: Workload
     machine: Machine
-    target: Target
+    target: TargetName
     layouts: Mapping[str, Layout]
     exchange_dtype: ExchangeDtype = "fp32"
     mix_types: bool = False
     known_bound_ms: float | None = None
 
-    @classmethod
-    def load(cls, path: StrPath) -> Plan:
-        """Reads a plan file, and refuses one whose layouts do not cover its tables."""
-        from coshard.plan.files import read_plan
+    @property
+    def runner(self) -> Target:
+        """The target that `target` names."""
+        return target_named(self.target)
 
-        return read_plan(path)
+    def runner_of(self, table: Table) -> Target:
+        return target_named(table.target or self.target)
 
-    def save(self, path: StrPath) -> None:
-        write_text(path, self.to_json())
-
-    def to_json(self) -> str:
-        from coshard.plan.files import format_plan
-
-        return format_plan(self)
+    @property
+    def has_one_type(self) -> bool:
+        """Whether all tables must have the same sharding type."""
+        return self.runner.wants_one_type and not self.mix_types
 
     @property
     def world_size(self) -> int:
@@ -63,16 +61,32 @@ class Plan:
 
     @cached_property
     def estimate(self) -> Estimate:
-        model = cost_model(self.workload, self.machine, self.target, self.exchange_dtype)
-        return estimate(model, self.tables, self.layouts)
+        model = CostModel(self.workload, self.machine, self.runner, self.exchange_dtype)
+        return Estimate(model, self.tables, self.layouts)
 
     @property
     def capacity(self) -> Floats:
+        """`[rank, (device, host)]`: the bytes that tables may use, with each rank's share of its host's."""
         return self.machine.capacity(self.workload.reserve)
 
-    def overflow(self) -> Floats:
-        """`[rank, (device, host)]`: the bytes that do not fit."""
-        return np.maximum(np.round(self.estimate.loads[:, 1:]) - self.capacity, 0)
+    @property
+    def room(self) -> Room:
+        """A host's ranks share its memory, except under TorchRec's formulas, which keep each to its share."""
+        formulas, (device, host) = (
+            self.runner.formulas(self.workload, self.machine, self.exchange_dtype),
+            self.capacity.T,
+        )
+        return Room(
+            device, host.reshape(self.machine.hosts, -1).sum(axis=1) if formulas.pools_host_memory else host
+        )
+
+    def overflow(self) -> Room:
+        """The bytes that do not fit."""
+        return self.room.lack(*self.estimate.resources[DEVICE:])
+
+    @property
+    def fits(self) -> bool:
+        return not any(lack.any() for lack in self.overflow())
 
     def traffic(self) -> Floats:
         """`[sender, receiver]`: the modelled bytes of a step under Coshard's sharders."""
@@ -85,13 +99,22 @@ class Plan:
     def step_ms(self) -> float:
         return significant(self.estimate.step_ms)
 
-    @cached_property
-    def lower_bound_ms(self) -> float:
-        from coshard.plan.planner import lower_bound
+    @property
+    def samples_per_second(self) -> float:
+        return (
+            self.workload.local_batch_size(self.world_size) * self.world_size * 1000 / max(self.step_ms, 1e-9)
+        )
 
-        bound = lower_bound(self) if self.known_bound_ms is None else self.known_bound_ms
+    @property
+    def lower_bound_ms(self) -> float:
         # A layout written by hand is no candidate, so it may beat the bound.
-        return min(significant(bound), self.step_ms)
+        return min(significant(self.known_bound_ms or 0.0), self.step_ms)
+
+    def with_bound(self, bound_ms: float | None) -> Self:
+        bounded = replace(self, known_bound_ms=bound_ms)
+        if "estimate" in vars(self):
+            vars(bounded)["estimate"] = self.estimate
+        return bounded
 
     @property
     def gap(self) -> float:
@@ -102,7 +125,7 @@ class Plan:
     def digest(self) -> str:
         """Of the decisions and the shapes that they cut. Estimates and other inputs do not change it."""
         shapes = {name: table.shape for name, table in self.tables.items()}
-        return digest_of([self.world_size, self.machine.local_world_size, shapes, self.decisions()])
+        return digest_of([self.world_size, self.machine.pod_ranks, shapes, self.decisions()])
 
     def inputs(self) -> dict[str, Any]:
         mixing = {"mix_types": True} if self.mix_types else {}

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Shard
 from coshard.plan.model import Plan
 from coshard.workload.model import Workload
+
+_Plan = TypeVar("_Plan", bound=Plan)
 
 
 def shrink_workload(workload: Workload, max_rows: int) -> Workload:
@@ -15,7 +18,7 @@ def shrink_workload(workload: Workload, max_rows: int) -> Workload:
     )
 
 
-def shrink_plan(plan: Plan, max_rows: int) -> Plan:
+def shrink_plan(plan: _Plan, max_rows: int) -> _Plan:
     """A table keeps at least one row between any two edges of its regions."""
     rows, layouts = {}, {}
     for name, table in plan.tables.items():

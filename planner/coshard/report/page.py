@@ -16,12 +16,15 @@ from coshard.files.text import printable
 from coshard.placement.kinds import rank_runs
 from coshard.placement.layout import Layout, Strip, TableShape
 from coshard.plan.model import Plan
+from coshard.report.folding import alike, label
 from coshard.report.summary import summarize, title
 
 # Past these, neighbouring ranks are drawn together, so that the page stays small and legible.
 _MOST_TRAFFIC_CELLS = 32
 _MOST_PARTS_DRAWN = 16
 _MOST_BANDS_DRAWN = 32
+# The matrix of traffic has a cell for each pair of ranks, before it is drawn by hosts.
+_MOST_RANKS_WITH_TRAFFIC = 512
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,35 @@ def render_page(plan: Plan) -> str:
         for name, table in plan.tables.items()
     }
     page = environment.get_template("plan.html")
-    return page.render(title=title(plan), plan=summarize(plan), maps=maps, traffic=_traffic(plan))
+    return page.render(
+        title=title(plan),
+        plan=summarize(plan, with_ranks=False),
+        ranks=list(_rank_rows(plan)),
+        maps=maps,
+        traffic=_traffic(plan),
+    )
+
+
+def _rank_rows(plan: Plan) -> Iterator[dict[str, Any]]:
+    """For each group of ranks that are alike, the timeline of its busiest rank, and its fullest memory."""
+    estimate, timeline, room = plan.estimate, plan.estimate.timeline, plan.room.device
+    for ranks in alike(np.column_stack([estimate.loads, room])):
+        busiest, fullest = ranks[estimate.loads[ranks, :2].argmax(axis=0)].tolist()
+        spans = []
+        for name, ms in timeline.phases.items():
+            at_work = ms * estimate.busy[name][busiest] / (timeline.lengths[name] or 1)
+            spans += [(name, at_work, ms - at_work)] * (ms > 0)
+        figures = {
+            "ms": estimate.loads[busiest, 0],
+            "used": estimate.loads[fullest, 1],
+            "usable": room[fullest],
+        }
+        yield {
+            "label": label(ranks),
+            "first": int(ranks[0]),
+            "spans": spans,
+            "bytes": estimate.parts(fullest)["bytes"],
+        } | figures
 
 
 def _hue(rank: int, world_size: int) -> int:
@@ -94,7 +125,9 @@ def _strip_patches(strip: Strip, shape: TableShape, world_size: int) -> Iterator
         start += rows
 
 
-def _traffic(plan: Plan) -> dict[str, Any]:
+def _traffic(plan: Plan) -> dict[str, Any] | None:
+    if plan.world_size > _MOST_RANKS_WITH_TRAFFIC:
+        return None
     sent, world, local = plan.traffic(), plan.world_size, plan.machine.local_world_size
     inside = np.trace(_in_groups(sent, local))
     size = 1 if world <= _MOST_TRAFFIC_CELLS else local * -(-plan.machine.hosts // _MOST_TRAFFIC_CELLS)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from coshard.cost.model import Part, totals
+from coshard.arrays import significant
+from coshard.cost.loads import Load
 from coshard.placement.kinds import describe, kind_of
 from coshard.plan.check import problems
-from coshard.plan.estimate import significant
 from coshard.plan.model import Plan
 
 
-def summarize(plan: Plan) -> dict[str, Any]:
-    estimate, capacity = plan.estimate, plan.capacity
+def summarize(plan: Plan, with_ranks: bool = True) -> dict[str, Any]:
+    estimate, capacity, timeline = plan.estimate, plan.capacity, plan.estimate.timeline
     return {
         "workload": plan.workload.name,
         "machine": plan.machine.describe(),
@@ -18,24 +18,32 @@ def summarize(plan: Plan) -> dict[str, Any]:
         "world_size": plan.world_size,
         "local_world_size": plan.machine.local_world_size,
         "digest": plan.digest,
-        "cost_model": estimate.model.name,
+        "cost_model": estimate.model.formulas.name,
         "step_ms": plan.step_ms,
         "lower_bound_ms": plan.lower_bound_ms,
         "gap_percent": round(100 * plan.gap, 2),
+        "samples_per_second": round(plan.samples_per_second),
+        "phases": {name: significant(ms) for name, ms in timeline.phases.items()},
+        "hidden_ms": significant(timeline.hidden_ms),
+        "issue_ms": significant(timeline.issue_ms),
         "collectives": estimate.collectives,
+        "launches": sum(each.launches for each in estimate.overheads),
+        "host_waits": sum(each.waits for each in estimate.overheads),
         "notes": notes(plan),
         "problems": problems(plan),
         "ranks": [
             estimate.rank(rank) | {"usable_bytes": int(capacity[rank, 0])} | estimate.parts(rank)
-            for rank in range(plan.world_size)
+            for rank in range(plan.world_size * with_ranks)
         ],
         "tables": _tables(plan),
     }
 
 
 def headline(plan: Plan) -> str:
+    speed = f", {plan.samples_per_second:,.0f} samples/s" * (plan.workload.dense_ms > 0)
     return (
-        f"step {plan.step_ms:.4g} ms (modelled), lower bound {plan.lower_bound_ms:.4g} ms, gap {plan.gap:.1%}"
+        f"step {plan.step_ms:.4g} ms (modelled), "
+        f"lower bound {plan.lower_bound_ms:.4g} ms, gap {plan.gap:.1%}{speed}"
     )
 
 
@@ -51,6 +59,19 @@ def notes(plan: Plan) -> list[str]:
         found.append(
             "No hardware profile: figures that the topology does not state are bare defaults. "
             "`coshard topologies` lists presets of real devices."
+        )
+    if plan.machine.bare_defaults:
+        found.append(
+            f"The hardware profile lacks {', '.join(plan.machine.bare_defaults)}, so bare defaults stand in."
+        )
+    if plan.machine.local_world_size > (plan.machine.devices_per_host or plan.machine.local_world_size):
+        found.append(
+            f"A host of this kind has only {plan.machine.devices_per_host} devices; use --hosts for more."
+        )
+    if plan.estimate.timeline.phases["host"]:
+        found.append(
+            f"The host needs {plan.estimate.timeline.issue_ms:.3g} ms to issue a step, so the devices wait."
+            + " Give dense_ms if a dense model fills that time." * (not plan.workload.dense_ms)
         )
     if split := banded_accumulators(plan):
         found.append(
@@ -84,8 +105,8 @@ def _tables(plan: Plan) -> list[dict[str, Any]]:
                 "ranks": layout.ranks,
                 "exchange": layout.exchange,
                 "reduction": layout.reduction,
-                "ms": significant(totals(cost)[:, 0].max()),
-                "bytes": round(cost[[Part.WEIGHTS, Part.STATE, Part.HOST]].sum()),
+                "ms": significant(plan.estimate.ms_of(cost)),
+                "bytes": round(cost.held[[Load.WEIGHTS, Load.STATE, Load.HOST]].sum()),
             }
         )
     return rows

@@ -3,44 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from coshard.cost.model import TIME_PARTS, Part
+import numpy as np
+
+from coshard.cost.loads import Load
+from coshard.cost.timeline import PHASES
 from coshard.files.quantities import format_bytes
-from coshard.plan.diff import Diff
-from coshard.plan.explain import Explanation
 from coshard.plan.model import Plan
-from coshard.plan.sizing import Sizing
 from coshard.report.blocks import Block, Grid, Line, bar
+from coshard.report.folding import alike, label
 from coshard.report.summary import headline, summarize, title
+from coshard.review.diff import Diff
 from coshard.topology.files import TopologyFile
 from coshard.workload.model import Workload
 
 if TYPE_CHECKING:
+    from coshard.planning.replan import Replanned
+    from coshard.planning.sizing import Sizing
     from coshard.profile.profiler import Profile
+    from coshard.review.explain import Explanation
+
+_LOAD_NAMES = {
+    Load.IDS_NEAR: "ids, on fast links",
+    Load.IDS_FAR: "ids, between hosts",
+    Load.RELAY: "vectors to relays, each way",
+    Load.VECTORS_NEAR: "vectors, each way",
+    Load.VECTORS_FAR: "vectors between hosts, each way",
+    Load.ALL_REDUCE: "all-reduce",
+    Load.COPIES_NEAR: "sums of copies, each way",
+    Load.COPIES_FAR: "sums of copies between hosts, each way",
+    Load.HOST: "host memory",
+}
 
 
 def plan_view(plan: Plan) -> Iterator[Block]:
-    summary, loads = summarize(plan), plan.estimate.loads
+    summary, loads = summarize(plan, with_ranks=False), plan.estimate.loads
     yield Line(title(plan), "bold")
     yield Line(headline(plan))
     yield from (Line(note, "yellow") for note in summary["notes"])
     yield from (Line(f"Problem: {problem}", "red") for problem in summary["problems"])
     yield Line()
-    spills = bool(loads[:, 2].any())
-    rows = [
-        [
-            str(rank),
+    yield _phase_grid(plan)
+    yield Line()
+    spills, room, rows = bool(loads[:, 2].any()), plan.room.device, []
+    for ranks in alike(np.column_stack([loads, room])):
+        (ms, used, host), usable = loads[ranks].max(axis=0).tolist(), room[ranks].min()
+        figures = [
             bar(ms / (plan.step_ms or 1)),
             f"{ms:.3f}",
-            bar(used / max(room, 1)),
+            bar(used / max(usable, 1)),
             format_bytes(used),
-            format_bytes(room),
+            format_bytes(usable),
         ]
-        + [format_bytes(host)] * spills
-        for rank, ((ms, used, host), room) in enumerate(zip(loads.tolist(), plan.capacity[:, 0], strict=True))
-    ]
-    yield Grid([">rank", "time", ">ms", "memory", ">used", ">usable"] + [">host memory"] * spills, rows)
+        rows.append([label(ranks), *figures, *[format_bytes(host)] * spills])
+    yield Grid([">rank", "at work", ">ms", "memory", ">used", ">usable"] + [">host memory"] * spills, rows)
     yield Line()
     yield Grid(
         ["table", ">rows", ">dim", ">memory", ">ms", "layout"],
@@ -58,6 +75,31 @@ def plan_view(plan: Plan) -> Iterator[Block]:
     )
 
 
+def _phase_grid(plan: Plan) -> Grid:
+    timeline, rows = plan.estimate.timeline, []
+    for name in PHASES:
+        ms, length, busy = timeline.phases[name], timeline.lengths[name], plan.estimate.busy[name]
+        if ms or length:
+            waiting = 1 - busy.mean() / length if length else 1.0
+            hidden = [f"{length - ms:.3f}" if length > ms else ""] * (timeline.hidden_ms > 0)
+            slowest = str(busy.argmax()) if length and waiting >= 0.005 else ""
+            rows.append(
+                [
+                    name.replace("_", " "),
+                    bar(ms / (plan.step_ms or 1)),
+                    f"{ms:.3f}",
+                    f"{waiting:.0%}",
+                    slowest,
+                    *hidden,
+                ]
+            )
+    return Grid(
+        ["phase", "share of the step", ">ms", ">waiting", ">for rank"]
+        + [">hidden ms"] * (timeline.hidden_ms > 0),
+        rows,
+    )
+
+
 def explanation_view(plan: Plan, found: Explanation) -> Iterator[Block]:
     table, cost = found.table, found.cost
     ids = ", ".join(f"{factor:g}" for factor in table.pooling_factors)
@@ -68,12 +110,12 @@ def explanation_view(plan: Plan, found: Explanation) -> Iterator[Block]:
     )
     yield Line(f"The plan: {headline(plan)}")
     yield Line()
-    busiest = int(cost[: Part.WEIGHTS].sum(axis=0).argmax())
+    busiest = int(cost[: Load.WEIGHTS].sum(axis=0).argmax())
     rows = []
-    for part in Part:
-        figures = cost[part, busiest], cost[part].sum()
-        shown = [f"{value:.4f} ms" if part in TIME_PARTS else format_bytes(value) for value in figures]
-        rows.append(["host memory" if part is Part.HOST else part.name.lower().replace("_", "-"), *shown])
+    for load in (load for load in Load if cost[load].any()):
+        figures = cost[load, busiest], cost[load].sum()
+        shown = [f"{value:.4f} ms" if load < Load.WEIGHTS else format_bytes(value) for value in figures]
+        rows.append([_LOAD_NAMES.get(load, load.name.lower().replace("_", " ")), *shown])
     yield Grid(["cost", f">on rank {busiest}", ">on all ranks"], rows)
     yield Line()
     if found.runners_up:
@@ -93,7 +135,7 @@ def diff_view(diff: Diff) -> Iterator[Block]:
         f"Step time (modelled): {old.step_ms:.4g} ms -> {new.step_ms:.4g} ms ({diff.slowdown_percent:+.1f}%)"
     )
     yield Line(f"To move: {format_bytes(diff.moved_bytes)} ({diff.moved_bytes:,} bytes)")
-    if old.estimate.model.name != new.estimate.model.name:
+    if old.estimate.model.formulas.name != new.estimate.model.formulas.name:
         yield Line(
             "The two times come from different cost models, so they cannot be compared closely.", "yellow"
         )
@@ -108,27 +150,101 @@ def diff_view(diff: Diff) -> Iterator[Block]:
         yield Grid(["table", "change", ">to move", "before", "after"], rows)
     if diff.differs or diff.inputs:
         yield Line()
-        headings = [">rank", ">ms before", ">ms after", ">memory before", ">memory after"]
-        yield Grid(headings, [_rank_row(rank) for rank in diff.ranks()])
+        phases = [
+            [name.replace("_", " "), f"{before:.3f}", f"{after:.3f}"] for name, before, after in diff.phases()
+        ]
+        yield Grid(["phase", ">ms before", ">ms after"], phases)
+        yield Line()
+        yield Grid(
+            [">rank", ">ms before", ">ms after", ">memory before", ">memory after"],
+            list(_rank_rows(old, new)),
+        )
 
 
-def sizing_view(sizings: Sequence[Sizing]) -> Iterator[Block]:
-    rows = []
+def replanning_view(found: Replanned, origin: str) -> Iterator[Block]:
+    yield Line(f"{format_bytes(found.moved_bytes)} must move from {origin}")
+    for size, plan in found.quicker:
+        gain = 1 - plan.step_ms / found.plan.step_ms
+        yield Line(
+            f"  moving {format_bytes(size)} would give {plan.step_ms:.4g} ms, which is {gain:.1%} quicker"
+        )
+    if found.quicker:
+        yield Line("A lower --tolerance, and a higher --max-moved if it is set, choose among these.")
+
+
+def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> Iterator[Block]:
+    rows, has_prices = [], any(each.price_per_hour for each in sizings)
     for s in sizings:
         figures = (
-            ["-"] * 3
-            if not s.fits
-            else [f"{s.step_ms:.3f}", f"{s.samples_per_second:,.0f}", f"{s.fullest_rank:.0%}"]
+            [
+                f"{s.step_ms:.3f}",
+                f"{s.gap_percent:.1f}%",
+                f"{s.samples_per_second:,.0f}",
+                f"{s.fullest_rank:.0%}",
+            ]
+            if s.fits
+            else ["-"] * 4
         )
         fit = s.why_not or (f"fits, with {s.host_tables} tables in host memory" if s.host_tables else "fits")
-        rows.append([s.topology, str(s.world_size), str(s.hosts), *figures, fit])
-    yield Grid(["topology", ">devices", ">hosts", ">step ms", ">samples/s", ">fullest rank", "fit"], rows)
-    yield Line()
-    yield Line("Fewest devices that hold every table in device memory", "bold")
-    for name in dict.fromkeys(s.topology for s in sizings):
-        enough = [s.world_size for s in sizings if s.topology == name and s.fits and not s.host_tables]
-        yield Line(f"  {name}: {min(enough) if enough else 'more than those tried'}")
-    yield Line("Times are modelled, and cover the embedding tables alone.")
+        fit += " in device memory alone" * s.device_memory_only + ", but is too slow" * (
+            s.fits and s.meets_target is False
+        )
+        rows.append(
+            [
+                s.topology,
+                str(s.world_size),
+                str(s.hosts),
+                *figures,
+                *[f"{s.price_per_hour or 0:,.2f}"] * has_prices,
+                fit,
+            ]
+        )
+    yield Grid(
+        [
+            "topology",
+            ">devices",
+            ">hosts",
+            ">step ms",
+            ">gap",
+            ">samples/s",
+            ">fullest rank",
+            *[">an hour"] * has_prices,
+            "fit",
+        ],
+        rows,
+    )
+    fitting = {
+        s.topology: [each for each in sizings if each.topology == s.topology and each.fits] for s in sizings
+    }
+
+    def fewest(counts: list[int]) -> str:
+        return str(min(counts)) if counts else "none of those tried"
+
+    in_device = [
+        f"{name}: {fewest([s.world_size for s in found if not s.host_tables])}"
+        for name, found in fitting.items()
+    ]
+    yield from _list("Fewest devices that hold every table in device memory", in_device)
+    if any(each.host_tables for each in sizings):
+        yield from _list(
+            "Fewest with host memory",
+            [f"{name}: {fewest([s.world_size for s in found])}" for name, found in fitting.items()],
+        )
+    if samples_per_second or has_prices:
+        words = [
+            f"{s.world_size} × {s.topology}: {s.samples_per_second:,.0f} samples/s"
+            + f", at {s.price_per_hour or 0:,.2f} an hour" * has_prices
+            for s in sizings
+            if s.cheapest
+        ]
+        aim = f"reaches {samples_per_second:,.0f} samples/s" if samples_per_second else "fits"
+        yield from _list(
+            f"The {'cheapest' if has_prices else 'smallest'} choice that {aim}",
+            words or ["none of those tried"],
+        )
+    yield from _list(
+        "Times are modelled, and assume", list(dict.fromkeys(a for s in sizings for a in s.assumptions))
+    )
 
 
 def profile_view(profile: Profile, workload: Workload) -> Iterator[Block]:
@@ -160,12 +276,10 @@ def presets_view(presets: Mapping[str, TopologyFile], with_sources: bool) -> Ite
     )
     for name, preset in presets.items() if with_sources else ():
         sources = preset.hardware.sources if preset.hardware else {}
-        lines = [
-            f"{key}: {s.origin} ({'measured' if s.measured else 'not measured'})"
-            for key, s in sources.items()
-        ]
+        lines = [f"{key}: {source.origin} ({source.basis})" for key, source in sources.items()]
+        bare = ", ".join(_bare_defaults(preset)) if preset.hardware else "every figure"
         yield from _list(
-            f"Sources for {name}", [*lines, "any other figure: TorchRec's default (not measured)"]
+            f"Sources for {name}", [*lines, *[f"{bare}: TorchRec's default (not measured)"] * bool(bare)]
         )
 
 
@@ -173,14 +287,24 @@ def _rate(bytes_per_ms: float) -> str:
     return f"{bytes_per_ms / 1e6:,.0f} GB/s"
 
 
-def _rank_row(rank: dict[str, Any]) -> list[str]:
-    sides = rank["old"], rank["new"]
-    times = [f"{side['step_ms']:.3f}" if side else "-" for side in sides]
-    return [
-        str(rank["rank"]),
-        *times,
-        *(format_bytes(s["hbm_bytes"] or s["ddr_bytes"]) if s else "-" for s in sides),
-    ]
+def _bare_defaults(preset: TopologyFile) -> tuple[str, ...]:
+    """Those that any number of such hosts would need."""
+    return (
+        preset.model_copy(update={"pod_size": 1})
+        .machine(hosts=1 if preset.local_world_size else 2)
+        .bare_defaults
+    )
+
+
+def _rank_rows(old: Plan, new: Plan) -> Iterator[list[str]]:
+    """A rank that one plan lacks has -1 for its figures there."""
+    figures = np.full((max(old.world_size, new.world_size), 4), -1.0)
+    for side, plan in enumerate((old, new)):
+        figures[: plan.world_size, side::2] = plan.estimate.loads[:, :2]
+    for ranks in alike(figures):
+        *times, before, after = figures[ranks].max(axis=0).tolist()
+        memory = (format_bytes(size) if size >= 0 else "-" for size in (before, after))
+        yield [label(ranks), *(f"{ms:.3f}" if ms >= 0 else "-" for ms in times), *memory]
 
 
 def _list(heading: str, items: Sequence[str]) -> Iterator[Block]:

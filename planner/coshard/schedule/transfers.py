@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
+from coshard.arrays import Ints, edges_of
 from coshard.placement import ranges
-from coshard.placement.layout import Layout, Tile
+from coshard.placement.layout import Layout, Strip, Tile
 from coshard.placement.mesh import Mesh, Partial, Placement
 from coshard.placement.rule import local_ranges
 from coshard.workload.model import Table
@@ -103,6 +106,9 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
     if old == new and old_table.shape == new_table.shape:
         return 0
     keeps_state = old_table.optimizer == new_table.optimizer
+    had, has = _boxes(old, old_table), _boxes(new, new_table)
+    if had is not None and has is not None:
+        return _moved_between_boxes(old.strips(old_table.shape), had, has, new_table, keeps_state)
 
     def overlap_bytes(tile: Tile, rows: Sequence[range], columns: range) -> int:
         width = len(ranges.intersect(tile.columns, columns))
@@ -121,3 +127,47 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
             overlap_bytes(tile, had.rows, had.columns) for h in tile.holders for had in owned.get(h, ())
         )
     return moved
+
+
+def _boxes(layout: Layout, table: Table) -> Ints | None:
+    """`[tile, (holder, first row, row stop, first column, column stop)]`, unless rows are interleaved."""
+    boxes = []
+    for strip in layout.strips(table.shape):
+        if any(cut.split_factor > 1 for cut in strip.cuts):
+            return None
+        edges = strip.rows.start + edges_of(strip.part_sizes())
+        rows = (each.repeat(strip.copies) for each in (edges[:-1], edges[1:]))
+        boxes.append(
+            np.column_stack(
+                np.broadcast_arrays(strip.holders.ravel(), *rows, strip.columns.start, strip.columns.stop)
+            )
+        )
+    return np.concatenate(boxes)
+
+
+def _moved_between_boxes(
+    old_strips: Sequence[Strip], had: Ints, has: Ints, table: Table, keeps_state: bool
+) -> int:
+    """The same sum as tile by tile, but quick on thousands of ranks."""
+
+    def overlap_bytes(first: Ints, second: Ints) -> int:
+        sides = np.maximum(
+            np.minimum(first[..., 2::2], second[..., 2::2]) - np.maximum(first[..., 1::2], second[..., 1::2]),
+            0,
+        )
+        heights, widths = sides.T
+        row_bytes = {
+            w: w * table.value_bytes + keeps_state * table.state_bytes(w)
+            for w in np.unique(widths).tolist()
+            if w
+        }
+        return sum(sum(heights[widths == width].tolist()) * size for width, size in row_bytes.items())
+
+    wholes = (np.array([0, s.rows.start, s.rows.stop, s.columns.start, s.columns.stop]) for s in old_strips)
+    had = had[np.argsort(had[:, 0], kind="stable")]
+    first, stop = (np.searchsorted(had[:, 0], has[:, 0], side) for side in ("left", "right"))
+    at_hand = (
+        overlap_bytes(has[first + n < stop], had[(first + n)[first + n < stop]])
+        for n in range((stop - first).max())
+    )
+    return sum(overlap_bytes(has, whole) for whole in wholes) - sum(at_hand)

@@ -1,118 +1,88 @@
-"""The packing problem. A load is (ms, device bytes, host bytes)."""
+"""The packing problem: a menu for each item, the memory of ranks and hosts, and the clock that judges."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from coshard.arrays import Floats, Ints
+from coshard.arrays import Floats, Ints, Mask, edges_of
+from coshard.cost.overheads import Overhead
+from coshard.cost.timeline import DEVICE, HOST, Clock, Timeline
+from coshard.search.menu import Menu
+from coshard.topology.machine import Room
 
-# Cutting every table in two has to gain this share of the step.
-_COST_OF_A_PIECE_PER_ITEM = 0.003
-_FEWEST_ITEMS = 25
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """Goes to one row of `bins`, and then puts `load[i]` on that row's `i`-th rank."""
+class Choices(NamedTuple):
+    """Each item's option, numbered through all menus. Its pieces' bins start at the item's `first_slot`."""
 
-    load: Floats
+    options: Ints
     bins: Ints
 
-    @cached_property
-    def total(self) -> Floats:
-        return np.asarray(self.load.sum(axis=0))
 
-    @cached_property
-    def peak(self) -> Floats:
-        return np.asarray(self.load.max(axis=0))
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """One way to lay out an item. A piece that occurs several times is the same object."""
-
-    pieces: tuple[Piece, ...]
-
-    @cached_property
-    def counted(self) -> dict[Piece, int]:
-        counts = dict.fromkeys(self.pieces, 0)
-        for piece in self.pieces:
-            counts[piece] += 1
-        return counts
-
-    @cached_property
-    def total(self) -> Floats:
-        return np.asarray(sum(count * piece.total for piece, count in self.counted.items()))
-
-    def floor(self, world_size: int) -> Floats:
-        """What every rank bears, wherever the pieces go."""
-        everywhere = [n * p.load.min(axis=0) for p, n in self.counted.items() if len(p.load) == world_size]
-        return sum(everywhere, np.zeros(3))
-
-    def peak(self, world_size: int) -> Floats:
-        """What some rank bears at least, wherever the pieces go."""
-        floor = self.floor(world_size)
-        rises = [
-            count * (piece.peak - piece.load.min(axis=0))
-            if len(piece.load) == world_size
-            else -(-count // len(piece.bins)) * piece.peak
-            for piece, count in self.counted.items()
-        ]
-        return np.asarray(floor + np.max(rises, axis=0))
-
-
-Menu = tuple[Option, ...]
-
-
-@dataclass(frozen=True)
-class Choice:
-    """An option's index in its menu, and a bin's index for each of its pieces."""
-
-    option: int
-    bins: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class Problem:
-    """A menu for each item (identical items share one object), and `capacity[rank, (device, host)]`."""
+    """Items with the same menu, as an object, are one *kind*. `menu` has all kinds' options end to end."""
 
-    menus: Sequence[Menu]
-    capacity: Floats
+    def __init__(self, menus: Sequence[Menu], room: Room, clock: Clock) -> None:
+        self.room, self.clock, self.world_size = room, clock, len(room.device)
+        numbers = {menu: number for number, menu in enumerate(dict.fromkeys(menus))}
+        self.kind_of_item: Ints = np.array([numbers[menu] for menu in menus])
+        self.counts = np.bincount(self.kind_of_item)
+        self.first_option = edges_of(np.array([len(menu) for menu in numbers]))
+        self.kind_of_option: Ints = np.repeat(np.arange(len(numbers)), np.diff(self.first_option))
+        self.menu = menu = Menu.join(list(numbers)).tidied(self.world_size)
+        self.first_slot = edges_of(self.by_kind(np.maximum, menu.piece_counts)[self.kind_of_item])
 
-    @property
-    def world_size(self) -> int:
-        return len(self.capacity)
+        runs, pieces = menu.first_run[:-1], menu.first_piece[:-1]
+        peak = np.maximum.reduceat(menu.run_load, runs)
+        total = np.add.reduceat(menu.run_load * menu.run_ranks[:, None], runs)
+        # By option: the load on the mean rank, and what some rank bears above `everywhere`.
+        self.mean = menu.everywhere + np.add.reduceat(total[menu.piece_shape], pieces) / self.world_size
+        self.rise = np.maximum.reduceat(peak[menu.piece_shape], pieces)
+        largest = self.rise + menu.everywhere
+        self.fits: Mask = (largest[:, DEVICE] <= room.device.max()) & (largest[:, HOST] <= room.host.max())
 
-    def loads(self, choices: Sequence[Choice]) -> Floats:
-        loads = np.zeros((self.world_size, 3))
-        for menu, choice in zip(self.menus, choices, strict=True):
-            add_option(loads, menu[choice.option], choice.bins)
-        return loads
+        sets = {traits: number for number, traits in enumerate(dict.fromkeys(menu.traits))}
+        self.traits: list[Hashable] = sorted({trait for traits in sets for trait in traits}, key=repr)
+        in_set = np.array([[trait in traits for trait in self.traits] for traits in sets], dtype=bool)
+        self.has_trait: Mask = in_set[[sets[traits] for traits in menu.traits]]
 
-    def overflow(self, loads: Floats) -> float:
-        """The excess over capacity, summed over ranks, in units of a rank's capacity."""
-        return float((np.maximum(loads[:, 1:] - self.capacity, 0) / np.maximum(self.capacity, 1)).sum())
+    def by_kind(self, operation: np.ufunc, by_option: NDArray[_Scalar]) -> NDArray[_Scalar]:
+        return operation.reduceat(by_option, self.first_option[:-1])
 
-    @property
-    def cost_of_a_piece(self) -> float:
-        """The share of the step that a piece must gain to be worth a reviewer's reading."""
-        return _COST_OF_A_PIECE_PER_ITEM / max(len(self.menus), _FEWEST_ITEMS)
+    def least(self, cost: Floats) -> Ints:
+        """For each item, its first option of least cost."""
+        return np.lexsort((cost, self.kind_of_option))[self.first_option[:-1]][self.kind_of_item]
 
-    def merit(self, choices: Sequence[Choice]) -> tuple[float, float]:
-        """The score, with the pieces charged for."""
-        overflow, step_ms = self.score(choices)
-        return overflow, step_ms * (1 + self.cost_of_a_piece * sum(len(choice.bins) for choice in choices))
+    def crowd(self, resource: int, size: float) -> Floats:
+        """By option: how many whole loads of `size` are in its pieces, over all their ranks."""
+        menu = self.menu
+        by_shape = np.add.reduceat(
+            np.floor(menu.run_load[:, resource] / size + 1e-9) * menu.run_ranks, menu.first_run[:-1]
+        )
+        return np.add.reduceat(by_shape[menu.piece_shape], menu.first_piece[:-1])
 
-    def score(self, choices: Sequence[Choice]) -> tuple[float, float]:
-        """Lower is better: first the overflow, then the slowest rank's time."""
-        loads = self.loads(choices)
-        return self.overflow(loads), float(loads[:, 0].max())
+    def traits_of(self, choices: Choices) -> Mask:
+        return np.asarray(self.has_trait[choices.options].any(axis=0))
 
+    def timeline(self, choices: Choices, tops: Floats) -> Timeline:
+        used = (self.traits[at] for at in np.flatnonzero(self.traits_of(choices)))
+        return self.clock.timeline(tops, [trait for trait in used if isinstance(trait, Overhead)])
 
-def add_option(loads: Floats, option: Option, bins: Sequence[int], sign: int = 1) -> None:
-    for piece, index in zip(option.pieces, bins, strict=True):
-        loads[piece.bins[index]] += sign * piece.load
+    def placement(self, choices: Choices, item: int) -> tuple[int, Ints]:
+        """The item's option within its own menu, and the ranks of its pieces.
+
+        Pieces of one shape can trade places, so they are put in rising order.
+        """
+        option, first = int(choices.options[item]), self.first_slot[item]
+        shapes = np.array(self.menu.shapes_of(option))
+        bins = choices.bins[first : first + len(shapes)].copy()
+        for shape in np.unique(shapes):
+            bins[shapes == shape] = np.sort(bins[shapes == shape])
+        return option - int(self.first_option[self.kind_of_item[item]]), self.menu.ranks(
+            option, bins.tolist()
+        )

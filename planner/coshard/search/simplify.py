@@ -1,41 +1,63 @@
-"""Makes a plan easier to read without making it slower: fewer pieces, and ranks in rising order."""
+"""Among the plans that are nearly as quick as the best, finds one with few kinds, widths and pieces."""
+
+from __future__ import annotations
 
 import numpy as np
 
-from coshard.search.greedy import insert
-from coshard.search.problem import Choice, Menu, Problem, add_option
-from coshard.search.relaxation import Relaxation
+from coshard.arrays import Mask
+from coshard.cost.overheads import Overhead
+from coshard.search.annealer import Annealer, Outcome
+from coshard.search.moves import Goal
 
-_TRIES_PER_ITEM = 4
-
-
-def simplify(problem: Problem, relaxation: Relaxation, choices: list[Choice]) -> list[Choice]:
-    loads = problem.loads(choices)
-    if problem.overflow(loads):
-        return choices
-    step_ms = float(loads[:, 0].max()) * (1 + 1e-12)
-    result = []
-    for menu, kind, choice in zip(problem.menus, relaxation.kind_of_item, choices, strict=True):
-        pieces, mean_ms = relaxation.pieces[kind], relaxation.mean_ms[kind]
-        simpler = np.flatnonzero(relaxation.fits[kind] & (pieces < pieces[choice.option]))
-        without = loads.copy()
-        add_option(without, menu[choice.option], choice.bins, sign=-1)
-        for index in sorted(simpler.tolist(), key=lambda index: (pieces[index], mean_ms[index]))[
-            :_TRIES_PER_ITEM
-        ]:
-            trial = without.copy()
-            bins = insert(menu[index], trial, problem.capacity, max(step_ms, 1e-12))
-            if trial[:, 0].max() <= step_ms and not problem.overflow(trial):
-                choice, loads = Choice(index, bins), trial
-                break
-        result.append(choice)
-    return result
+# The step may grow by this share. It is just under 1%, and far under the error of any cost model.
+SLACK = 0.009
+_MOST_TRIES = 12
+# The price of clutter rises from the first to the second, so that the trades that cost least time come first.
+_PRICES = (0.002, 0.02)
 
 
-def in_order(menu: Menu, choice: Choice) -> Choice:
-    option = menu[choice.option]
-    placed = {piece: list[int]() for piece in option.counted}
-    for piece, index in zip(option.pieces, choice.bins, strict=True):
-        placed[piece].append(index)
-    rising = {piece: iter(sorted(indices)) for piece, indices in placed.items()}
-    return Choice(choice.option, tuple(next(rising[piece]) for piece in option.pieces))
+class Simplifier:
+    def __init__(self, annealer: Annealer, allowed: Mask, work: float) -> None:
+        self._annealer, self._problem, self._allowed, self._work = annealer, annealer.problem, allowed, work
+        self._first_price = _PRICES[0] / max(annealer.items, 25)
+
+    def simplest(self, quickest: Outcome) -> tuple[Outcome, Outcome]:
+        """Also returns the quickest plan, since a quicker one can turn up on the way."""
+        problem, best = self._problem, quickest
+        users = problem.has_trait[best.choices.options].sum(axis=0)
+        looks = [
+            at for at in np.argsort(users, kind="stable") if not isinstance(problem.traits[at], Overhead)
+        ]
+        tries = 0
+        for trait in looks:
+            without = self._with_nothing_new(best) & ~problem.has_trait[:, trait]
+            if (
+                tries < _MOST_TRIES
+                and problem.traits_of(best.choices)[trait]
+                and problem.by_kind(np.logical_or, without).all()
+            ):
+                tries += 1
+                found = self._annealer.improve(
+                    best.choices, without, Goal(self._first_price), self._work / 24, 0.35
+                )
+                if self._spare_ms(found, quickest) >= 0:
+                    best, quickest = found, min(quickest, found, key=lambda each: each.timeline.step_ms)
+        goal = Goal(
+            _PRICES[1], most_time=best.time + self._spare_ms(best, quickest) * 0.99 / self._annealer.unit_ms
+        )
+        found = self._annealer.improve(
+            best.choices, self._with_nothing_new(best), goal, self._work / 4, 0.5, self._first_price
+        )
+        return found if self._spare_ms(found, quickest) >= 0 else best, quickest
+
+    def _with_nothing_new(self, known: Outcome) -> Mask:
+        is_new = self._problem.has_trait[:, ~self._problem.traits_of(known.choices)].any(axis=1)
+        allowed = self._allowed & ~is_new
+        allowed[known.choices.options] = True
+        return allowed
+
+    def _spare_ms(self, found: Outcome, quickest: Outcome) -> float:
+        """The slack is a share of the time that is not the dense model's, with the host or without."""
+        dense_ms, mine, theirs = self._problem.clock.dense_ms, found.timeline, quickest.timeline
+        pairs = (mine.step_ms, theirs.step_ms), (mine.device_ms, theirs.device_ms)
+        return -np.inf if found.overflow else min(best + SLACK * (best - dense_ms) - ms for ms, best in pairs)

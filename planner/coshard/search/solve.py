@@ -1,101 +1,219 @@
-"""The search from end to end: bound, first plans, annealing, and an exact finish where that is cheap."""
+"""The search from end to end: relax, round, anneal, drop overheads, simplify, and bound."""
 
-from dataclasses import dataclass
-from itertools import islice
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from coshard.search.anneal import Annealer
-from coshard.search.exact import solve_exactly
-from coshard.search.greedy import first_plans
-from coshard.search.level import level_memory
-from coshard.search.problem import Choice, Problem
-from coshard.search.relaxation import Bound, Relaxation
-from coshard.search.simplify import in_order, simplify
+from coshard.arrays import Ints, Mask, starts_of
+from coshard.cost.overheads import Overhead
+from coshard.cost.timeline import DEVICE
+from coshard.search.annealer import Annealer, Outcome
+from coshard.search.bound import Tree
+from coshard.search.moves import Goal
+from coshard.search.problem import Choices, Problem
+from coshard.search.relaxation import Relaxation, Relaxed
+from coshard.search.simplify import Simplifier
 
+Progress = Callable[[str], None]
+
+# Work is counted in updates of one rank's load. A core does about 150 million a second.
+_WORK_PER_ITEM = 800_000
+_LEAST_WORK, _MOST_WORK = 3_000_000, 700_000_000
+# The relaxation's own count of work is worth this many of those.
+_COST_OF_RELAXING = 25
+# A run is at least this long for each item, on 8 ranks.
+_RUN_PER_ITEM = 70_000
+_FEWEST_RUNS, _MOST_RUNS = 3, 48
 # A gap this small is far below the error of any cost model.
-_CLOSE_ENOUGH = 5e-4
-# Work is counted in pieces packed, and in updates of one rank's load.
-_PACKING_WORK = 4_000.0
-_PACKING_WORK_PER_ITEM = 24
-_ANNEALING_WORK = 600_000
-_ANNEALING_WORK_PER_ITEM = 50_000
-_PACKINGS_TO_SHOW = 16
-_BEST_STARTS = 2
-_ATTEMPTS_TO_FIT = 2
+_CLOSE_ENOUGH = 0.002
+# Cutting every table in two has to gain this share of the step, even before the plan is simplified.
+_PRICE_OF_CLUTTER = 0.002
+_ATTEMPTS_TO_FIT = 3
+_NOTICEABLE = 0.001
+# Beside a step this long, no difference in time counts.
+_ANY_TIME_MS = 1e9
 
 
-@dataclass(frozen=True)
-class Solution:
-    """`choices` overflow unless `fits`. `bound_ms` is infinite if it is proved that nothing fits."""
+class Solution(NamedTuple):
+    """`choices` overflow unless `fits`. `bound_ms` is infinite if it is proved that nothing fits.
 
-    choices: list[Choice]
+    `quickest_ms` is the step of the quickest plan that was found, before it was simplified.
+    """
+
+    choices: Choices
     fits: bool
     step_ms: float
+    quickest_ms: float
     bound_ms: float
 
 
-def solve(problem: Problem) -> Solution:
-    relaxation = Relaxation(problem)
-    bound = relaxation.bound()
-    if not np.isfinite(bound.ms):
-        # The tightest packing still shows users where memory runs out.
-        guide = Bound(float(relaxation.counts @ relaxation.mean_ms[:, 0]), bound.prices)
-        packings = islice(first_plans(problem, relaxation, guide), _PACKINGS_TO_SHOW)
-        tightest = min(
-            packings, key=lambda plan: (problem.loads(plan)[:, 1:] / problem.capacity.clip(1)).max()
-        )
-        return Solution(tightest, False, np.inf, np.inf)
-
-    best = _anneal(problem, relaxation, bound)
-    overflow, step_ms = problem.score(best)
-    bound_ms = bound.ms
-    if overflow or step_ms > bound.ms * (1 + 1e-6):
-        exact = solve_exactly(problem, relaxation, max(bound.ms, 1e-12), np.inf if overflow else step_ms)
-        if exact is not None:
-            bound_ms = max(bound_ms, exact.bound_ms)
-            if exact.choices and problem.score(exact.choices) < (overflow, step_ms * (1 - 1e-6)):
-                best = exact.choices
-                overflow, step_ms = problem.score(best)
-    if overflow:
-        return Solution(best, False, step_ms, bound_ms)
-    # A plan that is proved the quickest gives up no time for memory.
-    slack_ms = np.clip(step_ms - bound_ms, 0, _CLOSE_ENOUGH * step_ms)
-    best = level_memory(problem, simplify(problem, relaxation, best), step_ms + slack_ms)
-    step_ms = problem.score(best)[1]
-    return Solution(list(map(in_order, problem.menus, best)), True, step_ms, min(bound_ms, step_ms))
+def work_for(problem: Problem) -> float:
+    """More ranks have more ways to be filled, and make each move dearer."""
+    effort = (
+        _WORK_PER_ITEM
+        * len(problem.kind_of_item)
+        * (problem.world_size / 8) ** (2.5 if problem.world_size > 8 else 1)
+    )
+    return float(round(np.clip(effort, _LEAST_WORK, _MOST_WORK), -4))
 
 
-def _anneal(problem: Problem, relaxation: Relaxation, bound: Bound) -> list[Choice]:
-    """Short runs from several starts, since they lie in different valleys, then a long one from the best."""
-    items, good_enough = len(problem.menus), bound.ms * (1 + _CLOSE_ENOUGH)
-    work = min(_ANNEALING_WORK, _ANNEALING_WORK_PER_ITEM * items)
-    # More ranks have more ways to be filled, and make each move dearer.
-    hosts_worth = min(problem.world_size, 64) / 8
-    work = int(work * min(hosts_worth**0.8, hosts_worth**0.4))
-    annealer = Annealer(problem, relaxation, bound)
-    starts = _starts(problem, relaxation, bound)
-    best = starts[0]
-    runs = [(start, work // 2 // len(starts)) for start in starts]
-    for start, share in [*runs, (None, work // 2)]:
-        if problem.score(best) > (0, good_enough):
-            best = min(best, annealer.improve(start or best, share), key=problem.merit)
-    for _ in range(_ATTEMPTS_TO_FIT):
-        if problem.score(best)[0]:
-            best = annealer.improve(best, work)
-    return best
+def quiet(message: str) -> None:
+    """Progress that nobody watches."""
 
 
-def _starts(problem: Problem, relaxation: Relaxation, bound: Bound) -> list[list[Choice]]:
-    """The best few first plans, and the first of all, whose pieces are the coarsest."""
-    scored: list[tuple[tuple[float, float], int, list[Choice]]] = []
-    work = _PACKING_WORK + _PACKING_WORK_PER_ITEM * len(problem.menus)
-    for choices in first_plans(problem, relaxation, bound):
-        scored.append((problem.merit(choices), len(scored), choices))
-        best = min(scored)[0]
-        # A plan that does not fit yet is worth more tries.
-        work -= sum(len(choice.bins) for choice in choices) / (4 if best[0] else 1)
-        if work <= 0 or best <= (0, bound.ms * (1 + _CLOSE_ENOUGH)):
-            break
-    chosen = sorted(scored)[:_BEST_STARTS]
-    return [choices for *_, choices in chosen + [scored[0]] * (scored[0] not in chosen)]
+def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = False) -> Solution:
+    """`until_it_fits` stops the same search at its first plan that fits, and does not look for the
+    tightest.
+    """
+    progress("searching; the first search after an installation also compiles for some 20 s")
+    relaxation, work = Relaxation(problem), work_for(problem)
+    tree = Tree(problem, relaxation, with_host=False)
+    tree.grow(work / 6 / _COST_OF_RELAXING)
+    if not np.isfinite(tree.quickest.ms):
+        return Solution(_tightest(problem, 0 if until_it_fits else work / 8), False, np.inf, np.inf, np.inf)
+    search = _Search(problem, tree, work, progress)
+    quickest = search.quickest(until_it_fits)
+    if quickest.overflow or until_it_fits:
+        return Solution(quickest.choices, not quickest.overflow, np.inf, np.inf, tree.quickest.ms)
+    progress("simplifying")
+    simplest, quickest = Simplifier(search.annealer, search.useful(quickest), work).simplest(quickest)
+    progress("bounding")
+    quickest_ms = quickest.timeline.step_ms
+    bound_ms = _tightened(
+        Tree(problem, relaxation, with_host=True) if quickest.timeline.phases["host"] else tree,
+        quickest_ms,
+        work,
+    )
+    return Solution(
+        simplest.choices, True, simplest.timeline.step_ms, quickest_ms, max(bound_ms, tree.quickest.ms)
+    )
+
+
+def lower_bound(problem: Problem, known_ms: float) -> float:
+    return _tightened(Tree(problem, Relaxation(problem), with_host=True), known_ms, 2 * work_for(problem))
+
+
+def _tightened(tree: Tree, known_ms: float, work: float) -> float:
+    """`known_ms` is the step of some plan. It only says when to stop, and never enters the result."""
+    tree.grow(work / 6 / _COST_OF_RELAXING, known_ms / 1.005)
+    # A wide gap is worth more work.
+    tree.grow(max(work, _MOST_WORK / 4) / 2 / _COST_OF_RELAXING, known_ms / 1.06)
+    return tree.quickest.ms
+
+
+class _Search:
+    def __init__(self, problem: Problem, tree: Tree, work: float, progress: Progress) -> None:
+        self._problem, self._tree, self._work, self._progress = problem, tree, work, progress
+        self.annealer = Annealer(problem, tree.guide())
+        self._goal = Goal(_PRICE_OF_CLUTTER / max(self.annealer.items, 25))
+
+    def useful(self, known: Outcome) -> Mask:
+        """Leaves out the options that the relaxation shows to be of no use in a plan near this one."""
+        if known.overflow:
+            return self._problem.fits
+        root = self._tree.root.relaxed
+        useful = self._problem.fits & (root.ms + root.regret <= known.timeline.step_ms * 1.02)
+        useful[known.choices.options] = True
+        return useful
+
+    def quickest(self, until_it_fits: bool) -> Outcome:
+        """Plans lie in many valleys.
+
+        So there are runs from several starts, and then from the best results.
+        """
+        problem = self._problem
+        length = _RUN_PER_ITEM * self.annealer.items * np.sqrt(problem.world_size / 8)
+        runs = int(np.clip(self._work / length, _FEWEST_RUNS, _MOST_RUNS))
+        leaves = self._tree.quickest_few(max(1, runs // 3))
+        starts = [self.annealer.pack(_rounded(problem, leaf.relaxed), leaf.relaxed.tops) for leaf in leaves]
+        found: list[Outcome] = []
+        enough_ms = np.inf if until_it_fits else self._tree.quickest.ms * (1 + _CLOSE_ENOUGH)
+        for run in range(runs):
+            if found and _rank(found[0]) <= (0, enough_ms, np.inf):
+                break
+            self._progress(
+                f"annealing, run {run + 1} of {runs}"
+                + (f", at {found[0].timeline.step_ms:.4g} ms" if found else "")
+            )
+            # The field narrows from all results to the best one, and a run's result takes its start's place.
+            is_fresh, at = run < max(1, runs // 3), run % max(1, min(len(found), (runs - run) // 4))
+            start, heat = starts[run % len(starts)] if is_fresh else found.pop(at), (1.0, 0.8, 0.6)[run % 3]
+            result = self._improved(start, self.useful(found[0] if found else start), self._work / runs, heat)
+            found = sorted([*found, min(start, result, key=_rank)], key=_rank)
+        best = found[0]
+        for _ in range(_ATTEMPTS_TO_FIT):
+            if best.overflow:
+                self._progress("looking for a plan that fits")
+                best = min(best, self._improved(best, problem.fits, self._work / 3, 0.8), key=_rank)
+        if best.overflow or until_it_fits:
+            return best
+        best, allowed = self._without_overheads(best, self.useful(best))
+        return min(best, self._improved(best, allowed, self._work / 8, 0.5), key=_rank)
+
+    def _without_overheads(self, best: Outcome, allowed: Mask) -> tuple[Outcome, Mask]:
+        """Annealing does not see what is paid once for all tables, so each such cost is tried without."""
+        problem, clock = self._problem, self._problem.clock
+        latency = clock.formulas.network.latency(clock.machine)
+        overheads = [(at, each) for at, each in enumerate(problem.traits) if isinstance(each, Overhead)]
+        is_dropping = True
+        while is_dropping:
+            is_dropping, users = False, problem.has_trait[best.choices.options].sum(axis=0)
+            for at, overhead in sorted(overheads, key=lambda pair: users[pair[0]]):
+                ms = clock.fixed_ms(overhead)[1] + overhead.collectives * latency
+                ms += clock.issue_ms(overhead) * (best.timeline.phases["host"] > 0)
+                without = allowed & ~problem.has_trait[:, at]
+                is_possible = problem.by_kind(np.logical_or, without).all()
+                if (
+                    is_possible
+                    and problem.traits_of(best.choices)[at]
+                    and ms > _NOTICEABLE * self.annealer.unit_ms
+                ):
+                    self._progress(f"trying without {overhead.name}")
+                    found = self._improved(best, self._no_new_overheads(best, without), self._work / 16, 0.6)
+                    if _rank(found) < _rank(best):
+                        best, allowed, is_dropping = found, without, True
+        return best, self._no_new_overheads(best, allowed)
+
+    def _no_new_overheads(self, known: Outcome, allowed: Mask) -> Mask:
+        """Except for the items that would be left with no option."""
+        problem, clock = self._problem, self._problem.clock
+        is_dear = [
+            isinstance(t, Overhead)
+            and clock.issue_ms(t) + sum(clock.fixed_ms(t)) + t.collectives * clock.machine.latency > 0
+            for t in problem.traits
+        ]
+        narrower = allowed & ~problem.has_trait[:, is_dear & ~problem.traits_of(known.choices)].any(axis=1)
+        return np.where(problem.by_kind(np.logical_or, narrower)[problem.kind_of_option], narrower, allowed)
+
+    def _improved(self, start: Outcome, allowed: Mask, work: float, heat: float) -> Outcome:
+        return self.annealer.improve(start.choices, allowed, self._goal, work, heat)
+
+
+def _rounded(problem: Problem, relaxed: Relaxed) -> Ints:
+    """The items of a kind take its options in the proportions of the relaxation."""
+    order = np.argsort(problem.kind_of_item, kind="stable")
+    kinds = problem.kind_of_item[order]
+    within = (np.arange(len(order)) - starts_of(problem.counts)[kinds] + 0.5) / problem.counts[kinds]
+    shares = np.round(relaxed.shares, 6)
+    running = np.cumsum(shares / problem.by_kind(np.add, shares)[problem.kind_of_option])
+    options = np.empty(len(order), np.int64)
+    options[order] = np.searchsorted(running, kinds + within)
+    return options
+
+
+def _rank(outcome: Outcome) -> tuple[float, float, float]:
+    return outcome.overflow, round(outcome.timeline.step_ms, 12), outcome.timeline.device_ms
+
+
+def _tightest(problem: Problem, work: float) -> Choices:
+    """A packing that overflows little, to show users where memory runs out."""
+    guide, room = Relaxed.unguided(problem, _ANY_TIME_MS), problem.room
+    bulk = (problem.mean + 0.01 * problem.rise)[:, DEVICE:] / np.maximum(
+        [room.device.sum(), room.host.sum()], 1
+    )
+    annealer = Annealer(problem, guide)
+    start = annealer.pack(problem.least(bulk.sum(axis=1)), guide.tops)
+    return annealer.improve(start.choices, guide.regret == 0, Goal(0.0), work, 0.3).choices

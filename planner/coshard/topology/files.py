@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +14,9 @@ from coshard.files.document import format_json, parse_document, read_document
 from coshard.files.schema import WHOLE, Model, Name, suggest, validate
 from coshard.files.text import StrPath, write_text
 from coshard.limits import MAX_DEVICES_PER_HOST, MAX_RANKS
-from coshard.topology.hardware import Bandwidth, HardwareProfile, Multiplier, Size
-from coshard.topology.machine import Machine, resolve
+from coshard.topology.hardware import Bandwidth, Count, HardwareProfile, Multiplier, Size
+from coshard.topology.machine import Machine
+from coshard.topology.settling import resolve
 from coshard.topology.topology import BUILT_IN_DEVICES, OPTIONAL_ARGUMENTS, Cluster, Topology
 
 _Int = Annotated[int, WHOLE]
@@ -39,6 +41,7 @@ class TopologyFile(Model):
     compute_device: Name
     world_size: _Int = Field(default=MAX_DEVICES_PER_HOST, description="devices on each host")
     hosts: Annotated[int, Field(ge=1, le=MAX_RANKS), WHOLE] = 1
+    pod_size: Count | None = Field(default=None, description="hosts that share the fast links")
     hbm_cap: Size | None = None
     ddr_cap: Size | None = None
     local_world_size: _Int | None = None
@@ -63,7 +66,7 @@ class TopologyFile(Model):
         device = self.compute_device.lower() if self.compute_device.lower() in BUILT_IN_DEVICES else None
         size = self.world_size if world_size is None else world_size
         host = Topology(size, device or self.compute_device, **arguments)
-        return resolve(Cluster([host] * (hosts or self.hosts)), self.hardware)
+        return resolve(Cluster([host] * (hosts or self.hosts), pod_size=self.pod_size), self.hardware)
 
     def save(self, path: StrPath) -> None:
         data = {"version": self.format_version, "world_size": self.world_size, **self.to_data()}
@@ -75,6 +78,7 @@ def preset_names() -> list[str]:
     return sorted(entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml"))
 
 
+@cache
 def read_preset(name: str) -> TopologyFile:
     if (known := name.strip().lower()) not in preset_names():
         raise InputError(f"{name!r} is not a preset; {suggest(known, preset_names())}")
@@ -95,3 +99,11 @@ def read_topology(name_or_path: StrPath) -> TopologyFile:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     return described
+
+
+def as_profile(hardware: HardwareProfile | str | None) -> HardwareProfile | None:
+    if isinstance(hardware, str):
+        return read_topology(hardware).hardware
+    if hardware is not None and not isinstance(hardware, HardwareProfile):
+        raise InputError(f"hardware must be a HardwareProfile or a preset's name, not {hardware!r}")
+    return hardware

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, get_args
+from itertools import pairwise
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from coshard.files.schema import BANDWIDTH, BYTES, MILLISECONDS, NUMBER, WHOLE, Flag, Model, Name, choice
+from coshard.files.schema import (
+    BANDWIDTH,
+    BYTES,
+    MILLISECONDS,
+    NUMBER,
+    WHOLE,
+    Flag,
+    Model,
+    Name,
+    PlacedError,
+    choice,
+)
+from coshard.limits import MAX_RANKS
 from coshard.workload.model import Optimizer, OptimizerField
 
 Size = Annotated[int, Field(gt=0, lt=2**62), BYTES]
@@ -15,6 +28,7 @@ Latency = Annotated[float, Field(ge=0), MILLISECONDS]
 Width = Annotated[int, Field(gt=0), WHOLE]
 Multiplier = Annotated[float, Field(gt=0, le=1e6), NUMBER]
 Links = Annotated[Literal["switched", "full_mesh"], choice(["switched", "full_mesh"], mesh="full_mesh")]
+Count = Annotated[int, Field(gt=0, le=MAX_RANKS), WHOLE]
 _Rate = Annotated[float, Field(ge=0), NUMBER]
 _ByOptimizer = Annotated[dict[OptimizerField, _Rate], Field(min_length=len(get_args(Optimizer)))]
 
@@ -47,6 +61,8 @@ class Rates(Model):
     gather_byte: _Rate
     pool_byte: _Rate
     copy_byte: _Rate
+    gradient_byte: _Rate = 0.0
+    cache_row: _Rate = 0.0
     step: _Rate = 0.0
     stack: _Rate = 0.0
     cache_bytes: _Rate = 0.0
@@ -81,10 +97,51 @@ class Rates(Model):
             copy_byte=2 * byte,
         )
 
+    def scaled(self, factor: float) -> Rates:
+        """The rates of a device that takes `factor` times as long over the same work."""
+
+        def times(rate: float) -> float:
+            return float(f"{rate * factor:.4g}")
+
+        return Rates.model_validate(
+            {
+                name: {key: times(each) for key, each in rate.items()}
+                if isinstance(rate, dict)
+                else times(rate)
+                for name, rate in self
+            }
+            | {"cache_bytes": self.cache_bytes}
+        )
+
 
 class Link(Model):
     latency: Latency
     bandwidth: Bandwidth
+
+
+class Sweeps(Model):
+    """The ms of collectives among the devices of one host, by number of ranks, at each of `sizes`.
+
+    A size is each rank's whole buffer, as nccl-tests counts it. `link_bw` is the `intra_host_bw` of the
+    machine that was timed. On other links, sizes stretch in proportion.
+    """
+
+    link_bw: Bandwidth
+    sizes: Annotated[tuple[Size, ...], Field(min_length=2)]
+    all_to_all: Annotated[dict[Annotated[Count, Field(gt=1)], tuple[Latency, ...]], Field(min_length=1)]
+    all_reduce: Annotated[dict[Annotated[Count, Field(gt=1)], tuple[Latency, ...]], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(second <= first for first, second in pairwise(self.sizes)):
+            raise PlacedError(("sizes",), "the sizes must rise")
+        for name in ("all_to_all", "all_reduce"):
+            for ranks, times in getattr(self, name).items():
+                if len(times) != len(self.sizes):
+                    raise PlacedError((name, str(ranks)), f"give {len(self.sizes)} times, one for each size")
+                if list(times) != sorted(times) or times[-1] == times[-2]:
+                    raise PlacedError((name, str(ranks)), "the times must not fall, and the last must rise")
+        return self
 
 
 class Calibration(Model):
@@ -97,8 +154,15 @@ class Calibration(Model):
 
 
 class Source(Model):
+    """A figure that is neither `measured` nor `derived` from other figures comes from a data sheet."""
+
     origin: str
     measured: Flag = False
+    derived: Flag = False
+
+    @property
+    def basis(self) -> str:
+        return "measured" if self.measured else "derived" if self.derived else "data sheet"
 
 
 class HardwareProfile(Model):
@@ -121,7 +185,18 @@ class HardwareProfile(Model):
     all_reduce_bw: Bandwidth | None = Field(
         default=None, description="within a host, if it is not the links'"
     )
+    inter_host_all_reduce_bw: Bandwidth | None = Field(
+        default=None, description="among several hosts, if it is not that of all their links"
+    )
     latency: Latency | None = Field(default=None, description="of one collective")
+    inter_host_latency: Latency | None = Field(default=None, description="of one that crosses hosts")
+    sweeps: Sweeps | None = None
+    devices_per_host: Count | None = Field(default=None, description="if a host cannot have 8")
+    pod_size: Count | None = Field(default=None, description="the most hosts that share the fast links")
+    host_ddr_cap: Size | None = Field(default=None, description="a whole host's memory, in place of ddr_cap")
+    host_ddr_bw: Bandwidth | None = Field(default=None, description="which a host's devices share")
+    launch: Latency | None = Field(default=None, description="the host's time to issue one operation")
+    host_wait: Latency | None = Field(default=None, description="its time to wait for an idle device")
     width_multiple: Width | None = Field(
         default=None, description="the fused kernel's widths are multiples of it"
     )
@@ -130,6 +205,9 @@ class HardwareProfile(Model):
         default=None, description="tables may live in host memory behind a cache"
     )
     rates: Rates | None = None
+    scaled_from: Name | None = Field(
+        default=None, description="a preset whose rates, sweeps and host times stand in for missing ones"
+    )
     calibration: Calibration | None = None
     sources: dict[str, Source] = Field(default={}, description="where each figure comes from")
 
@@ -139,3 +217,14 @@ class HardwareProfile(Model):
         from coshard.topology.files import read_preset
 
         return read_preset(name).hardware or cls(name=name)
+
+    def completed(self) -> HardwareProfile:
+        """With what it lacks taken from `scaled_from`. Rates follow the bandwidth of the memory."""
+        if self.scaled_from is None:
+            return self
+        model = HardwareProfile.preset(self.scaled_from).completed()
+        borrowed = {name: getattr(model, name) for name in ("sweeps", "launch", "host_wait", "rates")}
+        if model.rates and model.hbm_mem_bw and self.hbm_mem_bw:
+            borrowed["rates"] = model.rates.scaled(model.hbm_mem_bw / self.hbm_mem_bw)
+        lacking = {name: value for name, value in borrowed.items() if getattr(self, name) is None}
+        return self.model_copy(update=lacking | {"scaled_from": None})

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from coshard.arrays import Floats
-from coshard.errors import InputError
-from coshard.files.document import Document
-from coshard.files.schema import WHOLE, Flag, Listed, Model, Name, PlacedError, validate
+from coshard.files.schema import WHOLE, Flag, Listed, Model, Name, PlacedError
 from coshard.limits import MAX_RANKS
 from coshard.topology.hardware import (
     Bandwidth,
-    HardwareProfile,
     Latency,
     Links,
     Multiplier,
@@ -23,37 +20,59 @@ from coshard.topology.hardware import (
     Size,
     Width,
 )
-from coshard.topology.topology import CAPACITIES, OPTIONAL_ARGUMENTS, Cluster, Topology, stated_arguments
+from coshard.topology.topology import CAPACITIES
 
 _Ranks = Annotated[int, Field(gt=0, le=MAX_RANKS), WHOLE]
 _Sizes = Annotated[tuple[Size, ...], Listed]
 
-# fbgemm takes widths in multiples of 4, and is reported to return zeros above 1024 on GPUs.
-# fbgemm_ascend takes multiples of 8 up to Rec SDK's 4096, and has no tables in host memory.
-_KERNEL_LIMITS: dict[str, dict[str, Any]] = {
-    "cuda": {"width_multiple": 4, "max_width": 1024, "host_memory": True},
-    "npu": {"width_multiple": 8, "max_width": 4096},
-}
-_NOT_FIGURES = {"name", "sources", "calibration"}
+_Points = Annotated[tuple[tuple[Size, Latency], ...], Field(min_length=2)]
+
+
+class Room(NamedTuple):
+    """Bytes on each device, and in each pool of host memory. A pool is shared by neighbouring ranks."""
+
+    device: Floats
+    host: Floats
+
+    def lack(self, device: Floats, host: Floats) -> Room:
+        """What does not fit, of these bytes for each rank."""
+        pooled = host.reshape(len(self.host), -1).sum(axis=1)
+        return Room(
+            np.maximum(np.round(device) - self.device, 0), np.maximum(np.round(pooled) - self.host, 0)
+        )
 
 
 class Machine(Model):
-    """`hbm_cap` and `ddr_cap` hold one size for all ranks, or one for each."""
+    """`hbm_cap` and `ddr_cap` hold one size for all ranks, or one for each.
+
+    `all_to_all` and `all_reduce` are points of (bytes that a rank sends, ms) on the fast links.
+    `bare_defaults` names the figures that neither the topology nor its hardware profile gave.
+    """
 
     compute_device: Name
     world_size: _Ranks
     local_world_size: _Ranks
+    pod_size: _Ranks = 1
+    devices_per_host: _Ranks | None = None
     hardware: Name | None = None
+    bare_defaults: tuple[Name, ...] = ()
     hbm_cap: _Sizes
     ddr_cap: _Sizes
     hbm_mem_bw: Bandwidth
     ddr_mem_bw: Bandwidth
     hbm_to_ddr_mem_bw: Bandwidth
+    host_ddr_bw: Bandwidth | None = None
     links: Links = "switched"
     intra_host_bw: Bandwidth
     inter_host_bw: Bandwidth
     all_reduce_bw: Bandwidth | None = None
+    inter_host_all_reduce_bw: Bandwidth | None = None
     latency: Latency = 0.0
+    inter_host_latency: Latency | None = None
+    all_to_all: _Points | None = None
+    all_reduce: _Points | None = None
+    launch: Latency = 0.0
+    host_wait: Latency = 0.0
     width_multiple: Width = 4
     max_width: Width | None = None
     host_memory: Flag = False
@@ -66,6 +85,14 @@ class Machine(Model):
     def _check(self) -> Self:
         if self.world_size % self.local_world_size:
             raise PlacedError(("local_world_size",), f"must divide world_size={self.world_size}")
+        if self.hosts % self.pod_size:
+            raise PlacedError(
+                ("pod_size",), f"must divide the {self.hosts} hosts, so that all pods are alike"
+            )
+        for name in ("all_to_all", "all_reduce"):
+            steps = np.diff(getattr(self, name) or [(0, 0), (1, 1)], axis=0)
+            if steps.min() < 0 or not steps[-1].all():
+                raise PlacedError((name,), "the points must rise, in bytes and in time")
         for name in CAPACITIES:
             if len(getattr(self, name)) not in (1, self.world_size):
                 raise PlacedError((name,), f"give one size, or {self.world_size}: one for each rank")
@@ -74,6 +101,15 @@ class Machine(Model):
     @property
     def hosts(self) -> int:
         return self.world_size // self.local_world_size
+
+    @property
+    def pod_ranks(self) -> int:
+        """The ranks that share the fast links. Without pods, they are those of one host."""
+        return self.local_world_size * self.pod_size
+
+    @property
+    def pods(self) -> int:
+        return self.world_size // self.pod_ranks
 
     @property
     def on_cpu(self) -> bool:
@@ -88,9 +124,15 @@ class Machine(Model):
         """The measured rates, or those that the memory's bandwidth implies."""
         return self.rates or Rates.of_bandwidth(self.memory_bw, self.bwd_compute_multiplier)
 
-    def bandwidth_among(self, devices: int) -> float:
-        """What one device can send at once to the others of a group within its host."""
-        return self.intra_host_bw * (max(devices - 1, 1) if self.links == "full_mesh" else 1)
+    @property
+    def near_bw(self) -> float:
+        """What one device can send at once to the others of its pod."""
+        return self.intra_host_bw * (max(self.local_world_size - 1, 1) if self.links == "full_mesh" else 1)
+
+    @property
+    def fetch_bw(self) -> float:
+        """What one device can read from host memory while the others of its host do the same."""
+        return min(self.hbm_to_ddr_mem_bw, (self.host_ddr_bw or np.inf) / self.local_world_size)
 
     def capacity(self, reserve: float) -> Floats:
         """`[rank, (device, host)]`: the bytes that tables may use. A CPU's device memory is its DDR."""
@@ -99,61 +141,5 @@ class Machine(Model):
 
     def describe(self) -> str:
         devices = f"{self.local_world_size} × {self.hardware or self.compute_device}"
-        return devices if self.hosts == 1 else f"{self.hosts} hosts of {devices}"
-
-
-def resolve(topology: Topology | Cluster, hardware: HardwareProfile | str | None = None) -> Machine:
-    """An explicit argument wins over the profile, and the profile over a default."""
-    if not isinstance(topology, Topology | Cluster):
-        raise InputError(f"topology must be a coshard.Topology or a Cluster, not {type(topology).__name__}")
-    cluster = topology if isinstance(topology, Cluster) else Cluster([topology])
-    stated = dict(stated_arguments(cluster.hosts[0]))
-    if cluster.inter_host_bw is not None:
-        stated["inter_host_bw"] = cluster.inter_host_bw
-    profile = as_profile(hardware)
-    for name in CAPACITIES:
-        fallback = getattr(profile, name, None) or CAPACITIES[name]
-        stated[name] = [size for host in cluster.hosts for size in _sizes(host, name, fallback)]
-    stated.pop("custom_topology_data", None)
-    return settle(cluster.compute_device, cluster.world_size, cluster.local_world_size, stated, profile)
-
-
-def as_profile(hardware: HardwareProfile | str | None) -> HardwareProfile | None:
-    if isinstance(hardware, str):
-        from coshard.topology.files import read_topology
-
-        return read_topology(hardware).hardware
-    if hardware is not None and not isinstance(hardware, HardwareProfile):
-        raise InputError(f"hardware must be a HardwareProfile or a preset's name, not {hardware!r}")
-    return hardware
-
-
-def settle(
-    device: str,
-    world_size: int,
-    local_world_size: int,
-    stated: dict[str, Any],
-    profile: HardwareProfile | None,
-) -> Machine:
-    figures = {name: float(value) for name, value in OPTIONAL_ARGUMENTS.items() if isinstance(value, float)}
-    settled: dict[str, Any] = CAPACITIES | figures | _KERNEL_LIMITS.get(device, {})
-    if profile is not None:
-        settled |= profile.model_dump(exclude_none=True, exclude=_NOT_FIGURES) | {"hardware": profile.name}
-    if "intra_host_bw" in stated:
-        # A Topology's figure is a device's whole bandwidth, not that of one link in a mesh.
-        settled["links"] = "switched"
-    settled |= stated | {
-        "compute_device": device,
-        "world_size": world_size,
-        "local_world_size": local_world_size,
-    }
-    for name in CAPACITIES:
-        if isinstance(settled[name], list) and len(set(settled[name])) == 1:
-            settled[name] = settled[name][0]
-    return validate(Machine, Document("topology", settled))
-
-
-def _sizes(host: Topology, name: str, fallback: int) -> list[int]:
-    stated = stated_arguments(host)
-    by_rank = stated.get("custom_topology_data", {}).get(name)
-    return list(by_rank or [stated.get(name, fallback)] * host.world_size)
+        hosts = devices if self.hosts == 1 else f"{self.hosts} hosts of {devices}"
+        return hosts if self.pod_size == 1 else f"{hosts}, in pods of {self.pod_size}"

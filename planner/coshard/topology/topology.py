@@ -87,13 +87,17 @@ OPTIONAL_ARGUMENTS = {item.name: item.default for item in fields(Topology) if it
 class Cluster:
     """Several hosts, and the bandwidth of each device's link to other hosts (bytes per ms).
 
-    The hosts may differ only in their memory. Ranks are numbered host by host.
+    The hosts may differ only in their memory. Ranks are numbered host by host. Each run of `pod_size`
+    hosts is a pod, such as an NVL72 rack, whose devices all share the fast links.
     """
 
     hosts: tuple[Topology, ...]
     inter_host_bw: float | None
+    pod_size: int | None
 
-    def __init__(self, hosts: Sequence[Topology], *, inter_host_bw: float | None = None) -> None:
+    def __init__(
+        self, hosts: Sequence[Topology], *, inter_host_bw: float | None = None, pod_size: int | None = None
+    ) -> None:
         if not isinstance(hosts, Sequence) or not hosts or not all(isinstance(h, Topology) for h in hosts):
             raise InputError("hosts must be a non-empty list of Topology, such as [Topology(8, 'cuda')] * 4")
         if sum(host.world_size for host in hosts) > MAX_RANKS:
@@ -108,6 +112,9 @@ class Cluster:
         object.__setattr__(self, "hosts", tuple(hosts))
         link = None if inter_host_bw is None else positive("inter_host_bw", inter_host_bw)
         object.__setattr__(self, "inter_host_bw", link)
+        if pod_size is not None and (not _is_int(pod_size) or pod_size < 1):
+            raise InputError(f"pod_size must be a positive int, the hosts in a pod, not {pod_size!r}")
+        object.__setattr__(self, "pod_size", pod_size)
 
     @property
     def world_size(self) -> int:

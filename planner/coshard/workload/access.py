@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from math import prod
 from typing import Annotated, Self
 
 import numpy as np
@@ -21,6 +22,9 @@ Point = tuple[Annotated[int, Field(gt=0, le=MAX_ROWS), WHOLE], Annotated[float, 
 # Zipf's law is followed row by row this far, and then in steps that grow by this factor.
 _EXACT_ROWS = 128
 _STEP_GROWTH = 1.06
+# Every part is counted at every step, so strips of more parts than this take fewer steps.
+_MANY_PARTS = 128
+_COARSE_EXACT_ROWS = 16
 
 
 class Access(Model):
@@ -56,23 +60,33 @@ class Steps:
     edges: Ints
     chance: Floats
 
-    def mass_below(self, rows: float) -> float:
-        return float(np.clip(rows - self.edges[:-1], 0, np.diff(self.edges)) @ self.chance)
+    def mass_below(self, rows: Floats) -> Floats:
+        return np.interp(rows, self.edges, np.append(0, np.cumsum(np.diff(self.edges) * self.chance)))
+
+    def coarser(self) -> Steps:
+        """The same with a quarter of the steps, each having the mean chance of those that it replaces."""
+        edges = np.union1d(self.edges[:_COARSE_EXACT_ROWS], [*self.edges[::4], self.edges[-1]])
+        return Steps(edges, np.diff(self.mass_below(edges.astype(float))) / np.diff(edges))
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """How lookups fall on the parts of a strip. Each array has an entry for each part."""
+    """How lookups fall on the parts of a strip. `rows` and `share` have an entry for each part.
+
+    `rows_by_chance[part, i] * scale[part]` rows have `chance[i]`. Where all parts have the same mix of
+    frequent and rare rows, `rows_by_chance` has a single row.
+    """
 
     rows: Floats
     share: Floats
     rows_by_chance: Floats
+    scale: Floats | float
     chance: Floats
 
     def distinct(self, lookups: float) -> Floats:
         """The expected number of distinct rows of each part among `lookups` draws from the table."""
         seen = -np.expm1(lookups * np.log1p(-np.minimum(self.chance, 1 - 1e-15)))
-        return np.minimum(self.rows_by_chance @ seen, lookups * self.share)
+        return np.minimum((self.rows_by_chance * seen).sum(axis=1) * self.scale, lookups * self.share)
 
 
 @lru_cache(maxsize=256)
@@ -95,14 +109,23 @@ def by_position(access: Access | None, table_rows: int) -> Steps:
     return _steps_of_curve(access.by_row or (), table_rows)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def spread(access: Access | None, table_rows: int, rows: range, cuts: tuple[Cut, ...]) -> Spread:
-    position, frequency = by_position(access, table_rows), by_frequency(access, table_rows)
+    position = by_position(access, table_rows)
+    if prod(cut.parts for cut in cuts) > _MANY_PARTS:
+        position = position.coarser()
     held = np.diff(counts_below(len(rows), cuts, position.edges - rows.start)).astype(np.float64)
-    sizes, share = held.sum(axis=1), held @ position.chance
-    if access is not None and not access.sorted_by_frequency:
-        held = np.outer(sizes / table_rows, np.diff(frequency.edges))
-    return Spread(sizes, share, held, frequency.chance)
+    sizes, share = held.sum(axis=1), (held * position.chance).sum(axis=1)
+    if access is None or access.sorted_by_frequency:
+        return Spread(sizes, share, held, 1.0, position.chance)
+    frequency = by_frequency(access, table_rows)
+    return Spread(
+        sizes,
+        share,
+        np.diff(frequency.edges)[None, :].astype(np.float64),
+        sizes / table_rows,
+        frequency.chance,
+    )
 
 
 def _steps_of_curve(curve: tuple[Point, ...], table_rows: int) -> Steps:

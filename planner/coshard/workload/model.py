@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import Field, model_validator
 
 from coshard import limits
+from coshard.arrays import Floats
 from coshard.errors import InputError
 from coshard.files.document import Place, format_json
 from coshard.files.schema import (
     FRACTION,
+    MILLISECONDS,
     NUMBER,
     WHOLE,
     Flag,
@@ -31,12 +33,13 @@ from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.log_schema import LogSchema
 
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
-Target = Literal["coshard", "torchrec", "recsdk"]
+TargetName = Literal["coshard", "torchrec", "recsdk"]
 ExchangeDtype = Literal["fp32", "fp16", "bf16"]
+Pipeline = Literal["none", "sparse_dist", "prefetch"]
 Pooling = Literal["sum", "mean", "sequence"]
 
 OptimizerField = Annotated[Optimizer, choice(get_args(Optimizer))]
-TargetField = Annotated[Target, choice(get_args(Target))]
+TargetField = Annotated[TargetName, choice(get_args(TargetName))]
 ExchangeDtypeField = Annotated[ExchangeDtype, choice(get_args(ExchangeDtype))]
 _DATA_TYPE = choice(["fp32", "fp16"], float32="fp32", float16="fp16")
 _BatchSize = Annotated[int, Field(gt=0, le=limits.MAX_BATCH_SIZE), WHOLE]
@@ -46,13 +49,15 @@ _PerFeature = Annotated[
     Listed,
 ]
 
+_Width = TypeVar("_Width", int, Floats)
+
 # TorchRec's planner keeps the same share of each device for the dense model.
 DEFAULT_RESERVE = 0.15
 
 
-def state_values(optimizer: Optimizer, width: int) -> int:
+def state_values(optimizer: Optimizer, width: _Width) -> _Width:
     """How many fp32 values of optimizer state a row of this width carries."""
-    return {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width, "adam": 2 * width}[optimizer]
+    return width * {"adagrad": 1, "adam": 2}.get(optimizer, 0) + (optimizer == "rowwise_adagrad")
 
 
 class Table(Model):
@@ -66,6 +71,9 @@ class Table(Model):
     features: Annotated[tuple[Name, ...], Listed] | None = None
     bags_per_sample: _PerFeature | None = Field(default=None, description="for each feature; 1 unless stated")
     access: Access | None = None
+    growth: Annotated[float, Field(ge=0, le=1000), FRACTION] = Field(
+        default=0.0, description="leave room for this share more rows: 0.5 or 50% is half as many again"
+    )
     constraints: Constraints = Constraints()
     optimizer: OptimizerField | None = Field(default=None, description="if it is not the workload's")
     dense_kernel: Flag = Field(
@@ -122,14 +130,28 @@ class Table(Model):
             value for name, value in self.__dict__.items() if name not in ("name", "features", "module")
         )
 
+    @property
+    def may_split_columns(self) -> bool:
+        """Each band keeps its own row-wise Adagrad accumulator, so under it a split has to be asked for."""
+        wanted = self.constraints
+        if wanted.column_splits is not None:
+            return wanted.column_splits
+        asked = {"column_wise", "table_column_wise", "grid"} & set(wanted.layouts or ())
+        return self.optimizer != "rowwise_adagrad" or bool(asked)
+
+    @property
+    def grown_bytes(self) -> int:
+        """One copy of its weights and optimizer state, once it has grown as expected."""
+        return round(self.num_embeddings * (1 + self.growth)) * self.row_bytes(self.embedding_dim)
+
     def constrained(self, **constraints: Any) -> Table:
         return self.model_copy(update={"constraints": self.constraints.model_copy(update=constraints)})
 
-    def state_bytes(self, width: int) -> int:
+    def state_bytes(self, width: _Width) -> _Width:
         """A row's optimizer state, which is fp32 whatever the weights are."""
         return 4 * state_values(self.optimizer or "sgd", width)
 
-    def row_bytes(self, width: int) -> int:
+    def row_bytes(self, width: _Width) -> _Width:
         return width * self.value_bytes + self.state_bytes(width)
 
 
@@ -150,6 +172,12 @@ class Workload(Model):
         default=DEFAULT_RESERVE, description="the share of each device that is kept for the dense model"
     )
     exchange_dtype: ExchangeDtypeField = "fp32"
+    dense_ms: Annotated[float, Field(ge=0, le=1e9), MILLISECONDS] = Field(
+        default=0.0, description="the dense model's forward and backward pass"
+    )
+    pipeline: Annotated[Pipeline, choice(get_args(Pipeline), prefetch_sparse_dist="prefetch")] = Field(
+        default="none", description="which of TorchRec's training pipelines runs the step"
+    )
     constraints: Annotated[tuple[Rule, ...], Listed] = ()
     together: tuple[Annotated[tuple[Name, ...], Listed], ...] = Field(
         default=(), description="groups of names or patterns; the tables of a group share their ranks"

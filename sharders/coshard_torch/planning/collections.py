@@ -15,8 +15,14 @@ from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerColle
 from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
-from coshard.workload.model import Table, Target, Workload
-from coshard_torch.planning.constraints import layout_constraints, traffic_fields, wants_dense_kernel
+from coshard.targets import NATIVE, TORCHREC
+from coshard.workload.model import Table, TargetName, Workload
+from coshard_torch.planning.constraints import (
+    layout_constraints,
+    traffic_fields,
+    wants_dense_kernel,
+    wants_prefetching,
+)
 from coshard_torch.sharding.options import fused_options, planned_optimizer
 from coshard_torch.sharding.sharder import CollectionSharder, sharders
 from coshard_torch.sharding.tables import table_of
@@ -55,8 +61,8 @@ def find_collections(model: nn.Module, given: Sequence[Any]) -> list[Collection]
     return [collection for collection in walk("", model) if collection.weights]
 
 
-def target_of(collections: Sequence[Collection]) -> Target:
-    return "coshard" if any(collection.is_ours for collection in collections) else "torchrec"
+def target_of(collections: Sequence[Collection]) -> TargetName:
+    return (NATIVE if any(collection.is_ours for collection in collections) else TORCHREC).name
 
 
 def workload_of(
@@ -77,7 +83,7 @@ def describe(
     names = Counter(name for collection in collections for name in collection.weights)
     if unknown := sorted(set(constraints) - set(names)):
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
-    target = target_of(collections)
+    has_ours, prefetches = any(collection.is_ours for collection in collections), False
     tables = []
     for collection in collections:
         configs = _configs(collection)
@@ -90,14 +96,17 @@ def describe(
                     "name": f"{collection.path}.{name}" if names[name] > 1 else name,
                     "module": collection.path,
                     "optimizer": planned_optimizer(options),
-                    "target": None if collection.is_ours or target == "torchrec" else "torchrec",
+                    "target": TORCHREC.name if has_ours and not collection.is_ours else None,
                     "constraints": layout_constraints(wanted, collection.sharder, device, options),
                 }
+                prefetches |= wants_prefetching(wanted, options)
                 fields["dense_kernel"] = collection.is_ours and wants_dense_kernel(wanted)
             except InputError as error:
                 raise InputError(f"table {name!r}: {error}") from None
             tables.append(table_of(config, weighted, **fields))
-    return _with_common_optimizer(tables, batch_size)
+    return _with_common_optimizer(
+        tables, batch_size=batch_size, pipeline="prefetch" if prefetches else "none"
+    )
 
 
 def _configs(collection: Collection) -> dict[str, tuple[Any, bool]]:
@@ -117,12 +126,10 @@ def _configs(collection: Collection) -> dict[str, tuple[Any, bool]]:
     return found
 
 
-def _with_common_optimizer(tables: list[Table], batch_size: int) -> Workload:
+def _with_common_optimizer(tables: list[Table], **settings: object) -> Workload:
     common = Counter(table.optimizer for table in tables).most_common(1)[0][0]
     plain = [
         table.model_copy(update={"optimizer": None}) if table.optimizer == common else table
         for table in tables
     ]
-    return validate(
-        Workload, Document("the model", {"batch_size": batch_size, "optimizer": common, "tables": plain})
-    )
+    return validate(Workload, Document("the model", {**settings, "optimizer": common, "tables": plain}))

@@ -10,8 +10,8 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingType
 
-from coshard.candidates.menu import CACHE_FRACTIONS
 from coshard.errors import InputError
+from coshard.planning.narrowing import CACHE_FRACTIONS
 from coshard_torch.sharding.sharder import CollectionSharder
 
 _KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
@@ -49,6 +49,11 @@ def wants_dense_kernel(wanted: Any) -> bool:
         for name in ("sharding_types", "compute_kernels")
     )
     return kernels == {"dense"} or (types == {"data_parallel"} and "fused" not in kernels)
+
+
+def wants_prefetching(wanted: Any, options: Mapping[str, Any]) -> bool:
+    stated = getattr(getattr(wanted, "cache_params", None), "prefetch_pipeline", None)
+    return bool(stated or options.get("prefetch_pipeline"))
 
 
 def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,13 @@ from torchrec.distributed.types import (
     ShardingPlan,
 )
 
+from coshard import api
 from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard.files.text import StrPath
 from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
-from coshard.plan.stock_form import check_collection, to_stock
+from coshard.targets import TORCHREC
 from coshard.topology.hardware import HardwareProfile
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
@@ -48,7 +49,7 @@ def sharding_plan(plan: Plan | StrPath, model: nn.Module, sharders: Sequence[Any
     """
     plan = as_plan(plan)
     if sharders is None:
-        sharders = our_sharders() if plan.target == "coshard" else get_default_sharders()
+        sharders = get_default_sharders() if plan.runner.is_stock else our_sharders()
     return to_sharding_plan(plan, find_collections(model, sharders), {})
 
 
@@ -60,7 +61,7 @@ def import_plan(
     batch_size: int = DEFAULT_BATCH_SIZE,
     constraints: Mapping[str, Any] | None = None,
     hardware: HardwareProfile | str | None = None,
-) -> Plan:
+) -> api.Plan:
     """A `ShardingPlan` for the unsharded `model` as a Coshard plan, to save, diff or start from."""
     machine = machine_of(topology, hardware)
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
@@ -77,11 +78,11 @@ def import_plan(
             layouts[table.name].check(table.shape, machine.world_size, table.pooled)
         except InputError as error:
             raise InputError(f"table {name!r}: {error}") from None
-    return Plan(workload, machine, target_of(collections), layouts)
+    return api.Plan(workload, machine, target_of(collections), layouts)
 
 
 def as_plan(plan: Plan | StrPath) -> Plan:
-    return plan if isinstance(plan, Plan) else Plan.load(plan)
+    return plan if isinstance(plan, Plan) else api.Plan.load(plan)
 
 
 def planned_name(plan: Plan, path: str, name: str) -> str:
@@ -111,15 +112,13 @@ def collection_plan(
         )
         for name, planned in names.items()
     }
-    return CollectionPlan(
-        tables, plan.world_size, plan.machine.local_world_size, plan.exchange_dtype, plan.digest
-    )
+    return CollectionPlan(tables, plan.world_size, plan.machine.pod_ranks, plan.exchange_dtype, plan.digest)
 
 
 def _kernel_of(plan: Plan, name: str) -> str:
     """In a plan for stock sharders, every data-parallel table is on the dense kernel."""
     table = plan.tables[name]
-    is_stock = (table.target or plan.target) == "torchrec"
+    is_stock = plan.runner_of(table).is_stock
     is_dense = table.dense_kernel or (is_stock and kind_of(plan.layouts[name], table.shape) == "replicated")
     return "dense" if is_dense else "fused"
 
@@ -142,7 +141,9 @@ def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints:
                 name: _parameter_sharding(plan, planned, constraints.get(name))
                 for name, planned in names.items()
             }
-            check_collection([(plan.tables[planned], plan.layouts[planned]) for planned in names.values()])
+            TORCHREC.check_collection(
+                [(plan.tables[planned], plan.layouts[planned]) for planned in names.values()]
+            )
             entries[collection.path] = EmbeddingModuleShardingPlan(stock)
     if unused:
         raise InputError(
@@ -153,7 +154,7 @@ def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints:
 
 def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
     machine = plan.machine
-    stock = to_stock(plan.tables[name], plan.layouts[name], machine)
+    stock = TORCHREC.sharding(plan.tables[name], plan.layouts[name], machine)
     cache = copy.copy(getattr(wanted, "cache_params", None))
     if stock.cache_load_factor is not None:
         cache = cache or CacheParams()

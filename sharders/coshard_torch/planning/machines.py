@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
 from torchrec.distributed.planner import Topology as StockTopology
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 
 from coshard.errors import InputError
+from coshard.topology.files import as_profile
 from coshard.topology.hardware import HardwareProfile
-from coshard.topology.machine import Machine, as_profile, resolve, settle
+from coshard.topology.machine import Machine
+from coshard.topology.settling import capacities_of, needed_figures, resolve, settle
 from coshard.topology.topology import OPTIONAL_ARGUMENTS, check_device
 from coshard.workload.model import DEFAULT_RESERVE
 from coshard_torch.comm.group import Group
@@ -29,7 +31,7 @@ def machine_of(topology: Any, hardware: HardwareProfile | str | None, group: Gro
     return (
         _of_stock(topology, as_profile(hardware))
         if isinstance(topology, StockTopology)
-        else resolve(topology, hardware)
+        else resolve(topology, as_profile(hardware))
     )
 
 
@@ -72,36 +74,44 @@ def _capacities(topology: Any) -> dict[str, Any]:
 def _of_stock(topology: Any, profile: HardwareProfile | None) -> Machine:
     """TorchRec's does not record what was given, so whatever differs from a default counts as explicit."""
     check_device(topology.compute_device)
-    if topology.intra_group_size != topology.local_world_size:
-        raise InputError(
-            "the topology's pod_size is not supported; give a pod as one host (local_world_size)"
-        )
     if type(topology.comms_bandwidths) is not BasicCommsBandwidths:
         raise InputError(
             "the topology's generalized_comms_bandwidths is not supported; give the two bandwidths"
         )
     # The defaults are those of the installed TorchRec, since vendors patch them: Ascend's has 128 GiB.
-    bare = StockTopology(
+    unset = StockTopology(
         topology.world_size, "cpu" if topology.compute_device == "cpu" else "cuda", created_by_factory=True
     )
-    given, defaults = _capacities(topology), _capacities(bare)
+    given, defaults = _capacities(topology), _capacities(unset)
     for name in (name for name, default in OPTIONAL_ARGUMENTS.items() if isinstance(default, float)):
-        given[name], defaults[name] = getattr(topology, name), getattr(bare, name)
+        given[name], defaults[name] = getattr(topology, name), getattr(unset, name)
     if topology.compute_device == "cpu":
         del given["hbm_cap"]
+    # A default gives way to the profile. Without one it is kept, since it may be a vendor's.
+    from_profile = (profile.model_dump(exclude_none=True) if profile else {}) | capacities_of(
+        profile, topology.local_world_size
+    )
     stated = {
         name: value
         for name, value in given.items()
-        if not np.allclose(value, defaults[name], rtol=1e-9) or getattr(profile, name, None) is None
+        if not np.allclose(value, defaults[name], rtol=1e-9) or name not in from_profile
     }
-    return settle(topology.compute_device, topology.world_size, topology.local_world_size, stated, profile)
+    # TorchRec's sharders form their groups by the job's own pods, so a profile's are not assumed.
+    stated["pod_size"] = topology.intra_group_size // topology.local_world_size
+    machine = settle(topology.compute_device, topology.world_size, topology.local_world_size, stated, profile)
+    bare = tuple(
+        name
+        for name in needed_figures(machine)
+        if name not in from_profile and np.allclose(given[name], defaults[name], rtol=1e-9)
+    )
+    return machine.model_copy(update={"bare_defaults": bare}) if profile else machine
 
 
 def _of_running_job(profile: HardwareProfile | None, group: Group | None) -> Machine:
     if not dist.is_initialized():
         raise InputError("no job is running to read the topology from; pass topology=")
     group = group or Group()
-    stated = {}
+    stated: dict[str, Any] = {"pod_size": get_topology_domain_multiple() or 1}
     if group.device.type != "cpu" and (profile is None or profile.hbm_cap is None):
         stated["hbm_cap"] = (
             torch.get_device_module(group.device.type).get_device_properties(group.device).total_memory

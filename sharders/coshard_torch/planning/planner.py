@@ -13,14 +13,16 @@ from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 
+from coshard.api import Plan
 from coshard.errors import CoshardError, InputError, NoPlanError
 from coshard.files.document import parse_document
-from coshard.plan.files import parse_plan
-from coshard.plan.model import Plan
-from coshard.plan.planner import draft, search
+from coshard.plan_file import parse_plan
+from coshard.planning.attempt import draft
+from coshard.planning.planner import search
 from coshard.report.summary import banded_accumulators
+from coshard.topology.files import as_profile
 from coshard.topology.hardware import HardwareProfile
-from coshard.topology.machine import as_profile
+from coshard.workload.model import Pipeline
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
@@ -45,7 +47,8 @@ class Planner(ShardingPlanner):
     """Built and called like `EmbeddingShardingPlanner`. It plans for the sharders that it is given.
 
     `topology` is TorchRec's, a `coshard.Topology`, a `Cluster`, or None for the running job's.
-    `hardware` is a profile or a preset's name. After planning, `last_plan` is the `coshard.Plan`.
+    `hardware` is a profile or a preset's name. `dense_ms` and `pipeline` are a workload's; a cache with
+    `prefetch_pipeline` implies the prefetching pipeline. After planning, `last_plan` is the `coshard.Plan`.
     """
 
     def __init__(
@@ -65,6 +68,8 @@ class Planner(ShardingPlanner):
         plan_loader: Any = None,
         *,
         hardware: HardwareProfile | str | None = None,
+        dense_ms: float = 0.0,
+        pipeline: Pipeline | None = None,
     ) -> None:
         own_search = "Coshard has its own candidates, costs and search"
         unsupported = {
@@ -85,6 +90,7 @@ class Planner(ShardingPlanner):
             self._machine = None if topology is None else machine_of(topology, self._hardware)
         self._batch_size = batch_size or DEFAULT_BATCH_SIZE
         self._reservation, self._constraints = storage_reservation, constraints or {}
+        self._step = {"dense_ms": dense_ms} | ({"pipeline": pipeline} if pipeline else {})
         self.last_plan: Plan | None = None
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
@@ -114,13 +120,18 @@ class Planner(ShardingPlanner):
                 expected = isinstance(error, CoshardError | PlannerError)
                 outcome["error"] = str(error) if expected else f"planning failed on rank 0: {error!r}"
                 outcome["proved"], cause = getattr(error, "proved", None), error
+                outcome["constraints_at_fault"] = getattr(error, "constraints_at_fault", False)
         outcome = group.broadcast_data(outcome)
         with _as_planner_errors():
             if "plan" in outcome:
-                return self._adopt(parse_plan(parse_document(outcome["plan"], "plan.json")), collections)
+                return self._adopt(
+                    Plan.of(parse_plan(parse_document(outcome["plan"], "plan.json"))), collections
+                )
             if outcome["proved"] is None:
                 raise InputError(outcome["error"]) from cause
-            raise NoPlanError(outcome["error"], outcome["proved"])
+            raise NoPlanError(
+                outcome["error"], outcome["proved"], constraints_at_fault=outcome["constraints_at_fault"]
+            )
 
     def _search(
         self, model: nn.Module, sharders: Sequence[Any], collections: list[Collection], group: Group | None
@@ -132,8 +143,8 @@ class Planner(ShardingPlanner):
         )
         wire = next((c.sharder.exchange_dtype for c in collections if c.is_ours), None)
         rules = [{"tables": "*", "column_splits": True}]
-        workload = workload.replace(reserve=reserve, exchange_dtype=wire, constraints=rules)
-        plan = search(draft(workload, machine, target_of(collections)))
+        workload = workload.replace(reserve=reserve, exchange_dtype=wire, constraints=rules, **self._step)
+        plan = Plan.of(search(draft(workload, machine, target_of(collections))))
         if split := banded_accumulators(plan):
             warnings.warn(
                 "as in TorchRec, a column split gives each band its own row-wise Adagrad accumulator, which "
@@ -153,8 +164,10 @@ def _as_planner_errors() -> Iterator[None]:
         yield
     except NoPlanError as error:
         kind = PlannerErrorType.INSUFFICIENT_STORAGE if error.proved else PlannerErrorType.PARTITION
-        unplanned = _Unplanned(str(error), kind)
-        unplanned.proved = error.proved
+        unplanned = _Unplanned(
+            str(error), PlannerErrorType.STRICT_CONSTRAINTS if error.constraints_at_fault else kind
+        )
+        unplanned.proved, unplanned.constraints_at_fault = error.proved, error.constraints_at_fault
         raise unplanned from None
     except InputError as error:
         raise _Refused(str(error), PlannerErrorType.STRICT_CONSTRAINTS) from error.__cause__

@@ -14,7 +14,7 @@ from coshard.placement.kinds import describe, kind_of
 from coshard.placement.layout import Layout, TableShape
 from coshard.plan.layout_data import layout_to_data
 from coshard.plan.model import digest_of
-from coshard.plan.stock_form import StockShard, StockSharding, from_stock
+from coshard.targets.stock_form import StockShard, StockSharding, from_stock
 from coshard.workload.model import ExchangeDtype
 
 # The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.

@@ -83,7 +83,7 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
     reference = Embeddings(tables, torch.device("cpu"))
     unsharded = copy.deepcopy(reference)
     sharded = shard(unsharded, unsharded, plan, group, _LEARNING_RATE, **options)
-    if plan.target != "coshard":
+    if plan.runner.is_stock:
         # Stock sharders draw new weights for tables that are on the CPU.
         sharded.load_state_dict(reference.state_dict())
     unfused = unfused_optimizers(sharded, plan.tables, _LEARNING_RATE)

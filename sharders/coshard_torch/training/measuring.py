@@ -92,7 +92,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         layouts,
         optimizers,
         group,
-        plan.machine.local_world_size,
+        plan.machine.pod_ranks,
         group.device,
         Settings(),
         checked_backend(group, group.device, "auto", tables, optimizers),

@@ -192,7 +192,7 @@ def shard(
         return sharding_plan(plan, model, chosen)
 
     declare_optimizers(embeddings, plan.tables, lr)
-    chosen = sharders(**options) if plan.target == "coshard" else get_default_sharders()
+    chosen = get_default_sharders() if plan.runner.is_stock else sharders(**options)
     modules_plan = together(group, checked, lambda _: plan.digest)
     return DistributedModelParallel(model, device=group.device, plan=modules_plan, sharders=chosen)
 

@@ -1,0 +1,115 @@
+"""The kinds of load that a shard puts on ranks, and what every set of formulas answers."""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from coshard.arrays import Floats
+from coshard.cost.network import Network
+from coshard.cost.shards import Shards
+from coshard.topology.machine import Machine
+from coshard.workload.model import Pipeline, Table
+
+# Raise this whenever a formula or a set of candidates changes: stored bounds are then made anew.
+COST_MODEL_REVISION = 3
+
+# The batches whose ids a rank holds at once. The prefetcher also needs a burst of 7 times a batch's ids for
+# a cached table. Both are as in TorchRec's `calculate_pipeline_io_cost`.
+BATCHES_IN_FLIGHT: dict[Pipeline, int] = {"none": 1, "sparse_dist": 2, "prefetch": 3}
+_PREFETCH_BYTES_PER_ID = 7 * 8
+
+
+class Load(IntEnum):
+    """Times are ms a step, and memory is bytes.
+
+    *Near* is over the fast links of a host or pod, and *far* is between them. A load on a link is its bytes
+    over the link's full speed; the timeline adds the latency, and what small messages lose.
+    """
+
+    ROUTING = 0
+    UNPACKING = 1
+    LOOKUP = 2
+    CACHE_FILL = 3
+    ASSEMBLY = 4
+    UPDATE = 5
+    IDS_NEAR = 6
+    IDS_FAR = 7
+    RELAY = 8
+    VECTORS_NEAR = 9
+    VECTORS_FAR = 10
+    # Only for formulas in which gradients cost something else than their vectors.
+    GRADIENTS = 11
+    ALL_REDUCE = 12
+    COPIES_NEAR = 13
+    COPIES_FAR = 14
+    WEIGHTS = 15
+    STATE = 16
+    GROWTH = 17
+    BUFFERS = 18
+    HOST = 19
+
+
+DEVICE_MEMORY = (Load.WEIGHTS, Load.STATE, Load.GROWTH, Load.BUFFERS)
+
+
+class Priced(NamedTuple):
+    """Each is `[Load, shard]`. `held` falls on the shard's holder, and `asked` on every rank.
+
+    Of a shard with copies, only one is asked. `relayed` falls on every rank of the holder's pod, once for
+    each band of columns that is there.
+    """
+
+    held: Floats
+    asked: Floats
+    relayed: Floats
+
+    @classmethod
+    def zeros(cls, shards: Shards) -> "Priced":
+        return cls(*np.zeros((3, len(Load), len(shards.rows))))
+
+
+class Formulas(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def machine(self) -> Machine: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def gradient_loads(self) -> tuple[Load, ...]:
+        """The loads that make up the backward exchange."""
+        ...
+
+    @property
+    def pools_host_memory(self) -> bool:
+        """Whether a rank may use more of its host's memory than its own share."""
+        ...
+
+    @property
+    def rates_the_busiest_rank(self) -> bool:
+        """Whether plans are also judged by the largest sum over a rank's loads, which ignores waiting."""
+        ...
+
+    def price(self, table: Table, shards: Shards) -> Priced: ...
+
+
+def cache_bytes(shards: Shards, row_bytes: Floats) -> Floats:
+    """Device memory for a cache. fbgemm adds 4 bytes for each row and 16 for each cached one."""
+    return shards.rows * (shards.cached * (row_bytes + 16) + 4) * (shards.cached > 0)
+
+
+def prefetch_bytes(shards: Shards, ids: Floats, pipeline: Pipeline) -> Floats:
+    return ids * (shards.cached > 0) * (pipeline == "prefetch") * _PREFETCH_BYTES_PER_ID
+
+
+def add_growth(held: Floats, table: Table) -> None:
+    """New rows are expected where the present ones are, in the same proportions."""
+    held[Load.GROWTH] = (held[Load.WEIGHTS] + held[Load.STATE]) * table.growth
+    held[Load.HOST] *= 1 + table.growth

@@ -1,0 +1,178 @@
+"""A step as a sequence of phases, each as long as its slowest rank.
+
+    rank 0   │ route │ ids │ look up ····│ vectors │ assemble │ gradients │ update      │
+    rank 1   │ route │ id· │ look up     │ vec···· │ assemble │ grad····· │ update ···· │     (· waits)
+
+A *resource* is a load whose largest value over the ranks decides a phase. All tables share the resources for
+computing. A *stream* is a set of tables that share their collectives, and each has resources of its own for
+the links: a collection under Coshard's sharders, or one sharding type of a collection under TorchRec's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from coshard.arrays import Floats
+from coshard.cost.loads import DEVICE_MEMORY, Formulas, Load
+from coshard.cost.network import Curve
+from coshard.cost.overheads import Overhead
+from coshard.workload.model import Pipeline
+
+# In the order of a step. `overhead` is a calibration's fixed costs, and `host` is the time for which the
+# devices idle because the host cannot issue the step any faster.
+PHASES = (
+    *("routing", "ids_exchange", "prefetch", "lookup", "forward_exchange", "assembly", "dense"),
+    *("backward_exchange", "all_reduce", "update", "overhead", "host"),
+)
+# Loads are folded to `[resource, ...]`, with these two after the resources for time.
+DEVICE, HOST = -2, -1
+_COMPUTING = {
+    "routing": (Load.ROUTING,),
+    "prefetch": (),
+    "lookup": (Load.UNPACKING, Load.LOOKUP),
+    "assembly": (Load.ASSEMBLY,),
+    "update": (Load.UPDATE,),
+}
+_ON_LINKS = [load for load in Load if Load.IDS_NEAR <= load < Load.WEIGHTS]
+FAR_LOADS = (Load.IDS_FAR, Load.VECTORS_FAR, Load.COPIES_FAR)
+_RUN_AHEAD: dict[Pipeline, tuple[str, ...]] = {
+    "none": (),
+    "sparse_dist": ("routing", "ids_exchange"),
+    "prefetch": ("routing", "ids_exchange", "prefetch"),
+}
+
+
+class Stream(NamedTuple):
+    """`loads` are those that it can put on links. With `prefetches`, a pipeline can fill its caches early."""
+
+    collection: Hashable
+    sharding_type: str
+    loads: tuple[Load, ...]
+    prefetches: bool = False
+
+
+class Phase(NamedTuple):
+    """It lasts as long as the longest of its `resources`.
+
+    One that `runs_ahead` can hide behind the dense model.
+    """
+
+    name: str
+    resources: tuple[int, ...]
+    runs_ahead: bool
+
+
+class Clock:
+    """Turns the loads of ranks into the time of a step."""
+
+    def __init__(
+        self, formulas: Formulas, streams: Iterable[Stream], dense_ms: float, pipeline: Pipeline
+    ) -> None:
+        self.formulas, self.machine, self.dense_ms = formulas, formulas.machine, dense_ms
+        self._run_ahead = _RUN_AHEAD[pipeline]
+        self.curves = [Curve() for _ in _COMPUTING]
+        self.load_of_resource = [(loads or (Load.CACHE_FILL,))[-1] for loads in _COMPUTING.values()]
+        self.phases = [Phase(name, (at,), name in self._run_ahead) for at, name in enumerate(_COMPUTING)]
+        self._resources = {stream: self._add(stream) for stream in dict.fromkeys(streams)}
+        # The sum of a rank's loads is in no phase. The search keeps it low as well, if the formulas ask.
+        self.rating = len(self.curves) if formulas.rates_the_busiest_rank else None
+        self.curves += [Curve()] * formulas.rates_the_busiest_rank
+
+    @property
+    def width(self) -> int:
+        """The number of resources, with the two memories."""
+        return len(self.curves) + 2
+
+    def fold(self, loads: Floats, stream: Stream) -> Floats:
+        """From `[Load, ...]` to `[resource, ...]`."""
+        folded = np.zeros((self.width, *loads.shape[1:]))
+        for load, resource in self._resources[stream].items():
+            folded[resource] += loads[load]
+        if self.rating is not None:
+            folded[self.rating] = loads[: Load.WEIGHTS].sum(axis=0)
+        return folded
+
+    def durations(self, loads: Floats) -> Floats:
+        """From `[resource, ...]` to `[phase, ...]`. A collective that carries nothing is not made."""
+        times = [curve(load) * (load > 0) for curve, load in zip(self.curves, loads, strict=False)]
+        return np.array([np.max([times[each] for each in phase.resources], axis=0) for phase in self.phases])
+
+    def fixed_ms(self, overhead: Overhead) -> tuple[float, float]:
+        """What it adds to the exchange of ids, and to the phase `overhead`."""
+        latency = self.formulas.network.latency(self.machine)
+        return overhead.headers * latency, overhead.calls * self.machine.work_rates.stack
+
+    def issue_ms(self, overhead: Overhead) -> float:
+        issued = overhead.launches + overhead.collectives
+        return issued * self.machine.launch + overhead.waits * self.machine.host_wait
+
+    def timeline(self, tops: Floats, overheads: Collection[Overhead]) -> Timeline:
+        """`tops` has each resource's largest load."""
+        lengths = dict.fromkeys(PHASES, 0.0) | {
+            "dense": self.dense_ms,
+            "overhead": self.machine.work_rates.step,
+        }
+        for phase, ms in zip(self.phases, self.durations(tops).tolist(), strict=True):
+            lengths[phase.name] += ms
+        for headers_ms, calls_ms in sorted(map(self.fixed_ms, overheads)):
+            lengths["ids_exchange"] += headers_ms
+            lengths["overhead"] += calls_ms
+        ahead = sum(lengths[name] for name in self._run_ahead)
+        hidden = min(ahead, self.dense_ms)
+        exposed = lengths | {name: lengths[name] * (1 - hidden / ahead) for name in self._run_ahead if ahead}
+        issue_ms = sum(sorted(map(self.issue_ms, overheads)))
+        exposed["host"] = max(0.0, issue_ms - sum(exposed.values()))
+        return Timeline(exposed, lengths, hidden, issue_ms)
+
+    def runs_ahead(self, name: str) -> bool:
+        return name in self._run_ahead
+
+    def _add(self, stream: Stream) -> dict[Load, int]:
+        """Makes the stream's resources and phases, and says where each of its loads goes."""
+        network, names = self.formulas.network, list(_COMPUTING)
+        at = {load: names.index(name) for name, loads in _COMPUTING.items() for load in loads}
+        at[Load.CACHE_FILL] = names.index(
+            "prefetch" if stream.prefetches and "prefetch" in self._run_ahead else "lookup"
+        )
+        for load in _ON_LINKS:
+            if load in stream.loads and (self.machine.pods > 1 or load not in FAR_LOADS):
+                at[load] = len(self.curves)
+                transport = network.far if load in FAR_LOADS else network.near
+                self.curves.append((network.all_reduce if load is Load.ALL_REDUCE else transport).curve)
+                self.load_of_resource.append(load)
+        copies = (Load.COPIES_NEAR, Load.COPIES_FAR)
+        collectives: Sequence[tuple[str, Sequence[Load]]] = (
+            ("ids_exchange", (Load.IDS_NEAR, Load.IDS_FAR)),
+            ("forward_exchange", (Load.RELAY,)),
+            ("forward_exchange", (Load.VECTORS_NEAR, Load.VECTORS_FAR)),
+            ("backward_exchange", self.formulas.gradient_loads),
+            ("backward_exchange", (Load.RELAY,)),
+            ("all_reduce", (Load.ALL_REDUCE,)),
+            ("all_reduce", copies),
+            ("all_reduce", copies),
+        )
+        for name, loads in collectives:
+            if resources := tuple(at[load] for load in loads if load in at):
+                self.phases.append(Phase(name, resources, name in self._run_ahead))
+        return at | dict.fromkeys(DEVICE_MEMORY, DEVICE) | {Load.HOST: HOST}
+
+
+class Timeline(NamedTuple):
+    """`phases` add up to the step. `lengths` are the same with what a pipeline hides put back."""
+
+    phases: dict[str, float]
+    lengths: dict[str, float]
+    hidden_ms: float
+    issue_ms: float
+
+    @property
+    def step_ms(self) -> float:
+        return sum(self.phases.values())
+
+    @property
+    def device_ms(self) -> float:
+        """The step if the host were never late."""
+        return self.step_ms - self.phases["host"]

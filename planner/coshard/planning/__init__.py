@@ -1,0 +1,1 @@
+"""Making plans: each table's candidates as a problem for the search, afresh or from an old plan."""

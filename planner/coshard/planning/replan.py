@@ -1,0 +1,188 @@
+"""A plan for new inputs that stays close to an old plan.
+
+Each table's candidates gain options that keep it where it is, and the search charges for the bytes that any
+other choice moves. Lowering that price step by step traces what each number of bytes buys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from coshard.arrays import Floats, Mask
+from coshard.cost.overheads import Overhead
+from coshard.errors import InputError, NoPlanError
+from coshard.files.quantities import format_bytes
+from coshard.plan.check import problems
+from coshard.plan.model import Plan
+from coshard.planning.attempt import spaces
+from coshard.planning.kept import Keeper, Layouts
+from coshard.planning.planner import search
+from coshard.planning.space import Space
+from coshard.schedule.transfers import moved_bytes
+from coshard.search.annealer import Annealer, Outcome
+from coshard.search.menu import Menu
+from coshard.search.moves import Goal
+from coshard.search.problem import Choices, Problem
+from coshard.search.relaxation import Node, Relaxation
+from coshard.search.solve import Progress, quiet, work_for
+
+# In steps for moving the whole model.
+_PRICES = (100.0, 10.0, 3.0, 1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01)
+# A change that moves nothing still has to be reviewed. It is charged as this share of the model.
+_CHARGE_FOR_A_CHANGE = 2e-5
+_WORTH_OFFERING = 0.005
+
+
+class Offer(NamedTuple):
+    moved_bytes: int
+    plan: Plan
+
+
+class Replanned(NamedTuple):
+    """`quicker` are plans that move more, each noticeably quicker than the one before."""
+
+    plan: Plan
+    moved_bytes: int
+    quicker: list[Offer]
+
+
+def replan(
+    blank: Plan, old: Plan, tolerance: float, max_moved: float | None = None, progress: Progress = quiet
+) -> Replanned:
+    """Moves the least that keeps the step within `tolerance` of a fresh plan's, and never over
+    `max_moved`.
+    """
+    if not 0 <= tolerance < np.inf:
+        raise InputError(f"the tolerance must be a finite number of at least 0, not {tolerance}")
+    if max_moved is not None and not max_moved >= 0:
+        raise InputError(f"max_moved must be a number of bytes, not {max_moved}")
+    if blank.inputs() == old.inputs() and not problems(old):
+        return Replanned(old, 0, [])
+    fresh = search(blank, progress)
+    limit_ms, budget = fresh.step_ms * (1 + tolerance), np.inf if max_moved is None else max_moved
+    found = [
+        plan
+        for space, _ in spaces(blank)
+        for plan in _Mover(space, fresh, old).plans(limit_ms, budget, progress)
+    ]
+    offers = _frontier([Offer(_moved(old, plan), plan) for plan in (*found, fresh)])
+    if not (affordable := [offer for offer in offers if offer.moved_bytes <= budget]):
+        raise NoPlanError(
+            f"no plan was found that moves at most {format_bytes(budget)}; the least is "
+            f"{format_bytes(offers[0].moved_bytes)}, so raise --max-moved to {offers[0].moved_bytes}"
+        )
+    chosen = next((offer for offer in affordable if offer.plan.step_ms <= limit_ms), affordable[-1])
+    quicker = [chosen]
+    for offer in offers:
+        quicker += [offer] * (offer.plan.step_ms < quicker[-1].plan.step_ms * (1 - _WORTH_OFFERING))
+    return Replanned(chosen.plan.with_bound(fresh.known_bound_ms), chosen.moved_bytes, quicker[1:])
+
+
+def _moved(old: Plan, new: Plan) -> int:
+    kept = (name for name in new.tables if name in old.tables)
+    return sum(
+        moved_bytes(old.tables[name], old.layouts[name], new.tables[name], new.layouts[name]) for name in kept
+    )
+
+
+def _frontier(offers: list[Offer]) -> list[Offer]:
+    """By rising bytes, the valid plans that are quicker than all that move less."""
+    frontier: list[Offer] = []
+    for offer in sorted(offers, key=lambda offer: offer.moved_bytes):
+        if (not frontier or offer.plan.step_ms < frontier[-1].plan.step_ms) and not problems(offer.plan):
+            frontier.append(offer)
+    return frontier
+
+
+class _Mover:
+    def __init__(self, space: Space, fresh: Plan, old: Plan) -> None:
+        self._space, self._fresh, keeper = space, fresh, Keeper(fresh, old, space.model)
+        self._kept = [keeper.options(group) for group in space.groups]
+        menus = []
+        for group, candidates, kept in zip(space.groups, space.candidates, self._kept, strict=True):
+            olds = [old.tables[table.name] for table in group if table.name in old.tables]
+            size = sum(table.num_embeddings * table.row_bytes(table.embedding_dim) for table in olds)
+            # A fresh option is taken to find none of its rows in place.
+            moved = size * np.array([ways[0].variant.recipe.copies for ways in candidates.ways], dtype=float)
+            anew = replace(candidates.menu, moved=moved, clutter=candidates.menu.clutter + 2 * bool(kept))
+            changed = [
+                replace(each.menu, clutter=each.menu.clutter + bool(at)) for at, each in enumerate(kept)
+            ]
+            menus.append(Menu.join([*changed, anew]))
+        self._problem = problem = Problem(menus, space.problem.room, space.problem.clock)
+        self._size = max(
+            1.0, sum(t.num_embeddings * t.row_bytes(t.embedding_dim) for t in old.tables.values())
+        )
+        within_menu = np.arange(len(problem.menu)) - problem.first_option[problem.kind_of_option]
+        self._is_kept = within_menu < np.array([len(kept) for kept in self._kept])[problem.kind_of_option]
+        self._work = work_for(problem) / len(_PRICES)
+
+    def plans(self, limit_ms: float, budget: float, progress: Progress) -> Iterator[Plan]:
+        problem, menu = self._problem, self._problem.menu
+        guide = Relaxation(problem).solve(Node(problem.fits), with_host=False)
+        if not np.isfinite(guide.ms):
+            return
+        guide = guide._replace(regret=np.where(self._is_kept, 0, guide.regret))
+        charges = menu.moved / self._size + _CHARGE_FOR_A_CHANGE * menu.clutter, menu.piece_moved / self._size
+        annealer, start = Annealer(problem, guide, charges), self._start(guide.regret)
+        for allowed in self._sets_of_options():
+            outcomes: list[Outcome] = []
+            for number, price in enumerate(_PRICES):
+                progress(f"staying close to the old plan, run {number + 1} of {len(_PRICES)}")
+                outcomes.append(
+                    annealer.improve(
+                        outcomes[-1].choices if outcomes else start, allowed, Goal(price), self._work, 0.7
+                    )
+                )
+            fitting = [each for each in outcomes if not each.overflow]
+            if quick := [each for each in fitting if each.timeline.step_ms <= limit_ms]:
+                near = min(quick, key=lambda each: each.charge)
+                goal = Goal(
+                    3.0, most_time=near.time + 0.99 * (limit_ms - near.timeline.device_ms) / annealer.unit_ms
+                )
+                fitting.append(
+                    annealer.improve(near.choices, allowed, goal, 2 * self._work, 0.5, first_price=0.03)
+                )
+            if budget < np.inf and (
+                cheap := [each for each in fitting if each.charge * self._size <= budget]
+            ):
+                near, goal = (
+                    min(cheap, key=lambda each: each.time),
+                    Goal(_PRICES[-1], most_charge=budget / self._size),
+                )
+                fitting.append(annealer.improve(near.choices, allowed, goal, 2 * self._work, 0.7))
+            yield from (self._plan_of(each.choices) for each in fitting if not each.overflow)
+
+    def _sets_of_options(self) -> Iterator[Mask]:
+        """Annealing does not see overheads. So if the fresh plan does without some, that is tried as well."""
+        problem, wanted = self._problem, {each.name for each in self._fresh.estimate.overheads}
+        is_extra = [isinstance(trait, Overhead) and trait.name not in wanted for trait in problem.traits]
+        lean = problem.fits & ~problem.has_trait[:, is_extra].any(axis=1)
+        lean |= problem.fits & ~problem.by_kind(np.logical_or, lean)[problem.kind_of_option].astype(bool)
+        yield lean
+        if (self._is_kept & problem.fits & ~lean).any():
+            yield lean | (self._is_kept & problem.fits)
+
+    def _start(self, regret: Floats) -> Choices:
+        """Tables are where they were. One that has no such option takes its best, in any bins."""
+        problem, menu = self._problem, self._problem.menu
+        options, bins = problem.least(regret), np.zeros(problem.first_slot[-1], np.int64)
+        for item, option in enumerate(options.tolist()):
+            for at, shape in enumerate(menu.shapes_of(option)):
+                home, own = menu.piece_home[menu.first_piece[option] + at], menu.shape_bins[shape]
+                bins[problem.first_slot[item] + at] = home if home >= 0 else at % (len(own.ranks) // own.span)
+        return Choices(options, bins)
+
+    def _plan_of(self, choices: Choices) -> Plan:
+        layouts: Layouts = {}
+        for item, (group, kept) in enumerate(zip(self._space.groups, self._kept, strict=True)):
+            option, ranks = self._problem.placement(choices, item)
+            if option < len(kept):
+                layouts |= kept[option].placed(ranks)
+            else:
+                layouts |= self._space.candidates[item].layouts(group, option - len(kept), ranks)
+        return replace(self._fresh, layouts={name: layouts[name] for name in self._fresh.tables})

@@ -1,0 +1,1 @@
+"""Reading a finished plan: explaining it, comparing it with another, and exporting it."""

@@ -1,0 +1,184 @@
+"""Two plans compared by meaning: what each rank holds, not how the file spells it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from coshard.arrays import significant
+from coshard.files.document import format_json
+from coshard.placement import ranges
+from coshard.placement.kinds import describe
+from coshard.placement.layout import Layout, TableShape
+from coshard.plan.model import Plan
+from coshard.schedule.transfers import moved_bytes
+
+Change = Literal["added", "removed", "grown", "shrunk", "moved", "exchange"]
+
+
+@dataclass(frozen=True)
+class TableChange:
+    name: str
+    change: Change
+    before: str | None
+    after: str | None
+    moved_bytes: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Diff:
+    """`differs` covers decisions only. Times are modelled, each by its own plan's cost model."""
+
+    old: Plan
+    new: Plan
+    tables: tuple[TableChange, ...]
+    inputs: tuple[str, ...]
+    arithmetic: tuple[str, ...]
+
+    @property
+    def differs(self) -> bool:
+        old, new = ((p.world_size, p.machine.pod_ranks, p.exchange_dtype) for p in (self.old, self.new))
+        return bool(self.tables) or old != new
+
+    @property
+    def changed_tables(self) -> list[str]:
+        return [change.name for change in self.tables]
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(change.moved_bytes for change in self.tables)
+
+    @property
+    def slowdown_percent(self) -> float:
+        return 100 * (self.new.step_ms / self.old.step_ms - 1) if self.old.step_ms else 0.0
+
+    def phases(self) -> list[tuple[str, float, float]]:
+        """The ms of each phase that either plan has, before and after."""
+        old, new = self.old.estimate.timeline.phases, self.new.estimate.timeline.phases
+        return [
+            (name, significant(old[name]), significant(new[name])) for name in old if old[name] or new[name]
+        ]
+
+    def ranks(self) -> list[dict[str, Any]]:
+        """Each rank before and after. A rank that a plan lacks is None there."""
+        sides = {"old": self.old, "new": self.new}
+        return [
+            {"rank": rank}
+            | {side: p.estimate.rank(rank) if rank < p.world_size else None for side, p in sides.items()}
+            for rank in range(max(self.old.world_size, self.new.world_size))
+        ]
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "differs": self.differs,
+            "moved_bytes": self.moved_bytes,
+            "changed_tables": self.changed_tables,
+            "step_ms": {"old": self.old.step_ms, "new": self.new.step_ms},
+            "phases": {name: {"old": before, "new": after} for name, before, after in self.phases()},
+            "slowdown_percent": round(self.slowdown_percent, 4),
+            "tables": [asdict(change) for change in self.tables],
+            "inputs": list(self.inputs),
+            "arithmetic": list(self.arithmetic),
+            "ranks": self.ranks(),
+        }
+
+
+def diff_plans(old: Plan, new: Plan) -> Diff:
+    """What changes, what has to move, and what it costs, in going from `old` to `new`."""
+    changes = (_table_change(old, new, name) for name in {**new.tables, **old.tables})
+    inputs = _input_changes(_comparable_inputs(old), _comparable_inputs(new), "")
+    return Diff(old, new, tuple(filter(None, changes)), tuple(inputs), tuple(_arithmetic_changes(old, new)))
+
+
+def same_place(old: Layout, new: Layout, shape: TableShape) -> bool:
+    """Whether every rank holds the same values, in the same bands and the same memory."""
+    if old.regions == new.regions:
+        return True
+    before, after = _holdings(old, shape), _holdings(new, shape)
+    return before.keys() == after.keys() and all(
+        ranges.count(rows) == ranges.count(after[key]) == _common(rows, after[key])
+        for key, rows in before.items()
+    )
+
+
+def _common(first: list[range], second: list[range]) -> int:
+    return sum(len(positions) for positions, _ in ranges.overlaps(first, second))
+
+
+def _holdings(layout: Layout, shape: TableShape) -> dict[object, list[range]]:
+    held: dict[object, list[range]] = {}
+    for strip in sorted(layout.strips(shape), key=lambda strip: strip.rows.start):
+        for tile in strip.tiles():
+            for holder in tile.holders:
+                held.setdefault((holder, tile.columns, strip.host_cache), []).extend(tile.rows)
+    return held
+
+
+def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
+    change: Change
+    if name not in old.tables or name not in new.tables:
+        change, moved = "added" if name in new.tables else "removed", 0
+    else:
+        before, after, was, now = old.tables[name], new.tables[name], old.layouts[name], new.layouts[name]
+        moved = moved_bytes(before, was, after, now)
+        if before.shape != after.shape:
+            change = "grown" if after.shape > before.shape else "shrunk"
+        elif moved or not same_place(was, now, after.shape):
+            change = "moved"
+        elif (was.exchange, was.reduction) != (now.exchange, now.reduction):
+            change = "exchange"
+        else:
+            return None
+    return TableChange(name, change, _summary(old, name), _summary(new, name), moved)
+
+
+def _summary(plan: Plan, name: str) -> str | None:
+    if (table := plan.tables.get(name)) is None:
+        return None
+    return f"{table.num_embeddings:,} × {table.embedding_dim}, {describe(plan.layouts[name], table.shape)}"
+
+
+def _comparable_inputs(plan: Plan) -> dict[str, Any]:
+    workload = plan.workload.model_dump(mode="json")
+    tables = {table.pop("name"): table for table in workload.pop("tables")}
+    return {
+        "target": plan.target,
+        "mix_types": plan.mix_types,
+        "topology": plan.machine.model_dump(mode="json"),
+        "workload": workload,
+        "tables": tables,
+    }
+
+
+def _input_changes(old: Any, new: Any, place: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in (key for key in old if key in new and old[key] != new[key]):
+            yield from _input_changes(old[key], new[key], f"{place}.{key}".removeprefix("."))
+    else:
+        yield f"{place}: {_brief(old)} -> {_brief(new)}"
+
+
+def _brief(value: Any) -> str:
+    text = format_json(value[0] if isinstance(value, list) and len(value) == 1 else value, depth=0)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
+    if old.exchange_dtype != new.exchange_dtype:
+        yield f"vectors are exchanged as {new.exchange_dtype}, not {old.exchange_dtype}"
+    before, after = (plan.workload.local_batch_size(plan.world_size) * plan.world_size for plan in (old, new))
+    if before != after:
+        yield f"the global batch is {after:,} samples, not {before:,}"
+    for name in (name for name in new.tables if name in old.tables):
+        was, now = old.tables[name], new.tables[name]
+        for field in ("optimizer", "data_type", "pooling"):
+            if getattr(was, field) != getattr(now, field):
+                yield f"{name}: {field} is {getattr(now, field)}, not {getattr(was, field)}"
+        if was.optimizer == now.optimizer == "rowwise_adagrad" and old.layouts[name] != new.layouts[name]:
+            had, has = ({s.columns for s in p.layouts[name].strips(p.tables[name].shape)} for p in (old, new))
+            if had != has:
+                yield (
+                    f"{name}: row-wise Adagrad keeps an accumulator for each band of columns, "
+                    f"and the bands change ({len(had)} before, {len(has)} after)"
+                )

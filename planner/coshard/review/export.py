@@ -1,0 +1,34 @@
+"""What other sharders need in order to run a plan."""
+
+from typing import Any
+
+from coshard.errors import InputError
+from coshard.plan.check import collection_problems
+from coshard.plan.model import Plan
+from coshard.targets import TORCHREC, target_named
+from coshard.workload.model import TargetName
+
+EXPORT_VERSION = 1
+
+
+def export(plan: Plan, target: TargetName | None = None) -> dict[str, Any]:
+    """For `torchrec`, each table's `ParameterSharding`; for `recsdk`, its `ParameterConstraints`."""
+    runner = target_named(target) if target else plan.runner if plan.runner.is_stock else TORCHREC
+    try:
+        entries = runner.exported(
+            [(table, plan.layouts[name]) for name, table in plan.tables.items()], plan.machine
+        )
+    except InputError as error:
+        raise InputError(
+            f"{error}. Plan again with --target {runner.name}" if runner.is_stock else str(error)
+        ) from None
+    for problem in collection_problems(plan, runner):
+        raise InputError(problem)
+    return {
+        "format": f"coshard-export-{runner.name}",
+        "version": EXPORT_VERSION,
+        "compute_device": plan.machine.compute_device,
+        "world_size": plan.world_size,
+        "local_world_size": plan.machine.local_world_size,
+        **entries,
+    }

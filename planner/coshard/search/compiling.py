@@ -1,0 +1,74 @@
+"""How the local search is compiled by Numba, so that it compiles in seconds and its calls are cheap."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import cgutils, types
+from numba.core.types.misc import unliteral
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# The search allocates nothing, so it can do without reference counts. These two of the fast flags
+# leave every result as it is.
+_SETTINGS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"nnan", "nsz"}}
+
+
+def entry_point(function: _Function) -> _Function:
+    """It can be called from Python. It is kept on disk, with all that it calls."""
+    # Numba would miss a change in another file, so the cache's name depends on those that it draws on.
+    sources = b"".join(
+        path.read_bytes() for path in map(Path(__file__).with_name, ("board.py", "compiling.py"))
+    )
+    function.__qualname__ += f"_{zlib.crc32(sources):08x}"
+    return cast(_Function, numba.njit(cache=True, **_SETTINGS)(function))
+
+
+def compiled(function: _Function) -> _Function:
+    """It is compiled once, and not again for each constant that it is called with."""
+    made = numba.njit(no_cpython_wrapper=True, **_SETTINGS)(function)
+    template = made.get_call_template
+    made.get_call_template = lambda arguments, named: template(tuple(map(unliteral, arguments)), named)
+    return cast(_Function, made)
+
+
+class _Reference(types.Type):
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        super().__init__(f"reference to {target}")
+
+
+register_model(_Reference)(models.OpaqueModel)
+
+
+def _by_reference(_: Any, value: Any) -> Any:
+    """A named tuple as one pointer, which is valid until the caller returns. Its fields read as before.
+
+    Numba passes a tuple field by field, and an array as seven words or more. With our dozens of arrays, that
+    took most of the time to compile, and to run.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once_value(builder, arguments[0]), cgutils.voidptr_t)
+
+    return _Reference(value)(value), build
+
+
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = _Reference
+
+    def generic_resolve(self, reference: _Reference, name: str) -> Any:
+        return reference.target.types[reference.target.fields.index(name)]
+
+
+def _read_field(context: Any, builder: Any, reference: _Reference, address: Any, name: str) -> Any:
+    whole = builder.bitcast(address, context.get_value_type(reference.target).as_pointer())
+    return builder.load(cgutils.gep_inbounds(builder, whole, 0, reference.target.fields.index(name)))
+
+
+by_reference: Callable[[Any], Any] = intrinsic(_by_reference)
+infer_getattr(_Fields)
+lower_getattr_generic(_Reference)(_read_field)

@@ -1,0 +1,38 @@
+description: NVIDIA GB300 NVL72, 18 hosts of 4 in a rack
+compute_device: cuda
+world_size: 4
+hardware:
+  name: gb300
+  hbm_cap: 284208 MiB
+  hbm_mem_bw: 8 TB/s
+  intra_host_bw: 900 GB/s
+  inter_host_bw: 100 GB/s
+  devices_per_host: 4
+  pod_size: 18
+  hbm_to_ddr_mem_bw: 155 GB/s
+  host_ddr_cap: 960 GB
+  host_ddr_bw: 1024 GB/s
+  inter_host_latency: 31 us
+  scaled_from: h100
+  sweeps:
+    link_bw: 900 GB/s
+    sizes: [4 KiB, 16 KiB, 64 KiB, 256 KiB, 1 MiB, 4 MiB, 16 MiB, 64 MiB, 256 MiB]
+    all_to_all:
+      2: [0.00993, 0.011, 0.0141, 0.0167, 0.0173, 0.0209, 0.0447, 0.121, 0.402]
+      4: [0.0105, 0.0109, 0.0129, 0.0169, 0.0173, 0.0225, 0.0457, 0.121, 0.408]
+    all_reduce:
+      2: [0.00979, 0.0107, 0.0111, 0.0114, 0.0143, 0.0374, 0.0539, 0.148, 0.53]
+      4: [0.0155, 0.0161, 0.0169, 0.0172, 0.0193, 0.0363, 0.0984, 0.183, 0.667]
+  sources:
+    hbm_cap: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    hbm_mem_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    intra_host_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    inter_host_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    devices_per_host: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    pod_size: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    hbm_to_ddr_mem_bw: {origin: "half of a Grace processor's 450 GB/s link, at the share of its link that the H100 reaches", derived: true}
+    host_ddr_cap: {origin: "two Grace processors"}
+    host_ddr_bw: {origin: "the peak of the memory channels of two Grace processors", derived: true}
+    inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
+    sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0); more than 4 ranks are taken to send as 4 do", measured: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}

@@ -36,6 +36,7 @@ def test_released_files_open_whole():
     assert Workload.load(RELEASED / "workload-1.json").to_json() == (RELEASED / "workload-1.json").read_text()
     stored, plan = json.loads((RELEASED / "plan-1.json").read_text()), Plan.load(RELEASED / "plan-1.json")
     assert (plan.inputs(), plan.decisions(), problems(plan)) == (stored["inputs"], stored["decisions"], [])
+    assert plan.digest == "82a65d4ce56d974f"
     stored = json.loads((RELEASED / "topology-1.json").read_text())
     assert read_topology(RELEASED / "topology-1.json").hardware.to_data() == stored["hardware"]
 

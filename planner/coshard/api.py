@@ -18,8 +18,6 @@ from coshard.topology.topology import Cluster, Topology
 from coshard.workload.files import read_workload
 from coshard.workload.model import TargetName, Workload
 
-DEFAULT_TOLERANCE = 0.02
-
 
 class Plan(model.Plan):
     """Get one from `make_plan` or `Plan.load`.
@@ -62,13 +60,14 @@ def make_plan(
     hardware: HardwareProfile | str | None = None,
     target: TargetName = "coshard",
     start_from: Plan | None = None,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     max_moved: int | None = None,
 ) -> Plan:
     """Plans a workload, or its file, for a topology, a topology file or a preset's name.
 
     With `start_from`, as few bytes move as keeps the step within `tolerance` of a fresh plan's, and never
-    more than `max_moved`. Raises `InputError` for bad input, and `NoPlanError` if the tables were not placed.
+    more than `max_moved`; docs/plan-diffs.md gives the defaults. Raises `InputError` for bad input, and
+    `NoPlanError` if the tables were not placed.
     """
     from coshard.planning.attempt import draft
     from coshard.planning.planner import search

@@ -113,8 +113,11 @@ def summary(pairs, memory):
     if memory:
         return f"{len(pairs)} plans, predicted over measured peak {ratio.min():.3f} to {ratio.max():.3f}"
     correlation = rank_correlation(predicted, measured)
-    error = np.median(np.abs(ratio - 1))
-    return f"{len(pairs)} plans, median error {error:.1%}, rank correlation {correlation:.3f}"
+    least, error, most = np.quantile(np.abs(ratio - 1), [0, 0.5, 1])
+    return (
+        f"{len(pairs)} plans, median error {error:.1%} ({least:.1%} to {most:.1%}), "
+        f"rank correlation {correlation:.3f}"
+    )
 
 
 def main():
@@ -133,14 +136,16 @@ def main():
         f"predicted / measured {'MiB on each rank' if args.memory else 'ms'}: "
         "ours on our sharders | TorchRec's on its own"
     )
-    ours, ours_on_stock_plans, theirs = [], [], []
+    ours, ours_on_stock_plans, theirs, planned = [], [], [], []
     for name, plan, estimate, inputs in cases_of(args, group):
         ours.append((plan.estimate.loads[:, 1] if args.memory else plan.step_ms, measure(plan, inputs)))
+        planned += ours[-1:] * name.endswith("planned")
         if estimate:
             ours_on_stock_plans.append(ours[-1])
             theirs.append((estimate[args.memory], measure(replace(plan, target="torchrec"), inputs)))
         say(f"{name:30} {shown(ours[-1])} | {shown(theirs[-1]) if estimate else ''}")
     say("Our model:", summary(ours, args.memory))
+    say("Our model, on the plans that the search picks:", summary(planned, args.memory))
     say("Our model, on the plans that stock sharders run:", summary(ours_on_stock_plans, args.memory))
     say("TorchRec's estimator:", summary(theirs, args.memory))
     comm.release()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.stats import _calculate_critical_path
 from torchrec.distributed.planner.types import Shard
 from torchrec.distributed.sharding_plan import get_default_sharders
 
@@ -22,8 +23,8 @@ def pooling_constraints(workload):
     return {t.name: ParameterConstraints(pooling_factors=list(t.pooling_factors)) for t in workload.tables}
 
 
-def torchrec_loads(plan, model, topology, batch_size, constraints):
-    """`[rank, (ms, HBM bytes, DDR bytes)]`."""
+def torchrec_options(plan, model, topology, batch_size, constraints):
+    """The plan's `ShardingOption`s, with their estimates."""
     # One option for each table is enough to copy from, and enumerating all of them is slow.
     narrow = {name: copy.copy(wanted) for name, wanted in constraints.items()}
     for wanted in narrow.values():
@@ -42,6 +43,17 @@ def torchrec_loads(plan, model, topology, batch_size, constraints):
                 for s in chosen.sharding_spec.shards
             ]
     enumerator.populate_estimates(options)
+    return options
+
+
+def critical_ms(options):
+    """The step if ranks wait for each other after every phase."""
+    return _calculate_critical_path(options).total()
+
+
+def torchrec_loads(plan, model, topology, batch_size, constraints):
+    """`[rank, (ms, HBM bytes, DDR bytes)]`."""
+    options = torchrec_options(plan, model, topology, batch_size, constraints)
     loads = np.zeros((topology.world_size, 3))
     for shard in (shard for option in options for shard in option.shards):
         loads[shard.rank] += shard.perf.total, shard.storage.hbm, shard.storage.ddr

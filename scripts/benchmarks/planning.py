@@ -6,13 +6,14 @@ python scripts/benchmarks/planning.py [--only WORD] [--fresh] [--targets]
 import argparse
 import json
 import logging
+import math
 import time
 import warnings
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
 
 from common import WORKLOADS
-from judge import meta_model, pooling_constraints, torchrec_loads
+from judge import critical_ms, meta_model, pooling_constraints, torchrec_loads, torchrec_options
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.sharding_plan import get_default_sharders
@@ -25,7 +26,9 @@ RESERVE = 0.15
 
 
 def judged(planner, workload, topology):
-    """The slowest rank's ms by TorchRec's estimators, and the seconds that planning took."""
+    """The slowest rank's ms and the critical path's by TorchRec's estimators, and the seconds that
+    planning took.
+    """
     model, constraints = meta_model(workload), pooling_constraints(workload)
     reservation = FixedPercentageStorageReservation(RESERVE)
     began = time.perf_counter()
@@ -35,18 +38,20 @@ def judged(planner, workload, topology):
     ms, hbm, ddr = torchrec_loads(plan, model, topology, workload.batch_size, constraints).max(axis=0)
     if hbm > (1 - RESERVE) * topology.devices[0].storage.hbm or ddr > topology.devices[0].storage.ddr:
         raise SystemExit(f"{planner.__name__}'s plan for {workload.name} does not fit")
-    return ms, seconds
+    return ms, critical_ms(torchrec_options(plan, model, topology, workload.batch_size, constraints)), seconds
 
 
 def against_torchrec(case, workload, topology, fresh):
     """Without `fresh`, TorchRec's prices are those recorded in cases.json."""
-    ours, seconds = judged(coshard_torch.Planner, workload, topology)
+    ours, critical, seconds = judged(coshard_torch.Planner, workload, topology)
     known = case["torchrec_ms"]
-    default, their_seconds = (
-        judged(EmbeddingShardingPlanner, workload, topology) if fresh else (known["default"], None)
+    recorded = known["default"], known.get("default_critical", math.nan), None
+    default, their_critical, their_seconds = (
+        judged(EmbeddingShardingPlanner, workload, topology) if fresh else recorded
     )
     row = {
         "default/ours": default / ours,
+        "critical": their_critical / critical,
         "tuned/ours": known["tuned"] / ours,
         "ours/best": ours / case["best_ms"],
     }
@@ -92,9 +97,9 @@ def main():
         if len(rows) == 1:
             print(" " * 24, *(f"{name:>13}" for name in rows[0]))
         print(f"{case['name']:24}", *(f"{value:13.3f}" for value in rows[-1].values()), flush=True)
-    print(
-        f"{'geometric mean':24}", *(f"{geometric_mean(row[name] for row in rows):13.3f}" for name in rows[0])
-    )
+    columns = [[row[name] for row in rows if not math.isnan(row[name])] or [math.nan] for name in rows[0]]
+    for summary in (median, min, max):
+        print(f"{summary.__name__:24}", *(f"{summary(column):13.3f}" for column in columns))
 
 
 if __name__ == "__main__":

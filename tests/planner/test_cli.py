@@ -43,7 +43,14 @@ def test_plan_writes_the_plan_to_stdout_and_its_summary_to_stderr(plans):
 
 def test_show(plans):
     shown = json.loads(coshard("show", plans[1], "--json").stdout)
-    assert 0 < shown["lower_bound_ms"] <= shown["step_ms"] == max(rank["step_ms"] for rank in shown["ranks"])
+    assert (
+        0
+        < shown["lower_bound_ms"]
+        <= shown["step_ms"]
+        == pytest.approx(sum(shown["phases"].values()), rel=1e-4)
+    )
+    assert 0 < max(rank["step_ms"] for rank in shown["ranks"]) <= shown["step_ms"]
+    assert shown["phases"]["forward_exchange"] > 0
     assert all(0 < rank["hbm_bytes"] <= rank["usable_bytes"] for rank in shown["ranks"])
     text = coshard("show", plans[1]).stdout
     assert "█" in text
@@ -121,17 +128,20 @@ def test_export(tmp_path, plans):
         sum(rows * columns for rows, columns in (shard["sizes"] for shard in exported["shards"]))
         == 20_000_000 * 64
     )
-    assert "Plan again with --target torchrec" in coshard("export", plans[1]).stderr
+    ours = json.loads(plans[1].read_text())
+    ours["decisions"]["tables"]["user"] = {"mesh": [0], "exchange": "unique"}
+    (tmp_path / "ours.json").write_text(json.dumps(ours))
+    assert "Plan again with --target torchrec" in coshard("export", tmp_path / "ours.json").stderr
 
 
 def test_size_finds_the_fewest_devices():
     done = coshard("size", WORKLOADS / "hugectr_7.json", "--topology", "ascend-910b", "--json")
     assert [(each["world_size"], each["fits"]) for each in json.loads(done.stdout)] == [
-        (8, False),
-        (16, False),
+        (24, False),
         (32, True),
     ]
-    assert "l4: 1" in coshard("size", SHOP, "--topology", "l4", "--devices", "1,2").stdout
+    said = coshard("size", SHOP, "--price", "l4=0.5", "--price", "h100=3", "--devices", "1,2").stdout
+    assert all(words in said for words in ("l4: 1", "gap", "  1 × l4: ", "at 0.50 an hour", "a batch of"))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +152,8 @@ def test_size_finds_the_fewest_devices():
         (["plan", SHOP, "--topology", "h100", "--target", "recsdk"], 2, "one host of 1 to 8 NPUs"),
         (["plan", SHOP, "--topology", "h100", "-o", SHOP], 2, "is an input"),
         (["plan", WORKLOADS / "hugectr_7.json", "--topology", "npu"], 1, "cannot fit"),
+        (["plan", SHOP, "--topology", "h100", "--max-moved", "1GiB"], 2, "give that plan with --from"),
+        (["size", SHOP, "--topology", "h100", "--price", "l4=1"], 2, "one for each --topology"),
         (["show", SHOP], 2, "not a Coshard plan"),
     ],
 )

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from coshard.cost.model import Part
 
 from coshard import HardwareProfile, Replicate, Shard
 from coshard.calibration.fit import fit_link, fit_rates, modelled_timing
 from coshard.calibration.probes import probes
+from coshard.cost.loads import Load
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Mesh
 from coshard.placement.rule import Cut
@@ -30,32 +30,35 @@ def cost(chosen, world_size=8, local=None, hardware=None, table=TABLE, **setting
 
 def test_a_whole_table_costs_its_holder_every_ranks_lookups():
     found = cost(layout([3]))
-    assert found[Part.LOOKUP, 3] == pytest.approx(8 * (BATCH * POOLING * (8 + 4 * DIM) + VECTORS) / 1e9)
-    assert found[Part.FORWARD, 3] == found[Part.BACKWARD, 3] == pytest.approx(7 * VECTORS / 1e8)
-    assert found[Part.IDS, 3] == pytest.approx(7 * (BATCH * (4 * POOLING + 1) + 24) / 1e8)
-    assert not found[[Part.LOOKUP, Part.FORWARD, Part.WEIGHTS], :3].any()
+    assert found[Load.LOOKUP, 3] == pytest.approx(8 * (BATCH * POOLING * (8 + 4 * DIM) + VECTORS) / 1e9)
+    assert found[Load.VECTORS_NEAR, 3] == pytest.approx(7 * VECTORS / 1e8)
+    assert found[Load.IDS_NEAR, 3] == pytest.approx(7 * (BATCH * (4 * POOLING + 1) + 24) / 1e8)
+    assert not found[[Load.LOOKUP, Load.VECTORS_NEAR, Load.WEIGHTS], :3].any()
 
 
 def test_links_between_hosts_are_charged_apart():
-    assert cost(layout([0]), local=4)[Part.FORWARD, 0] == pytest.approx(VECTORS * (3 / 1e8 + 4 / 1e7))
+    assert cost(layout([0]), local=4)[[Load.VECTORS_NEAR, Load.VECTORS_FAR], 0] == pytest.approx(
+        [VECTORS * 3 / 1e8, VECTORS * 4 / 1e7]
+    )
 
 
 @pytest.mark.parametrize("world_size", [2, 4, 8])
 def test_a_full_mesh_gains_a_link_with_every_peer(world_size):
     mesh = HardwareProfile(links="full_mesh", intra_host_bw=28e6)
-    assert cost(layout([0]), world_size, hardware=mesh)[Part.FORWARD, 0] == pytest.approx(VECTORS / 28e6)
+    assert cost(layout([0]), world_size, hardware=mesh)[Load.VECTORS_NEAR, 0] == pytest.approx(VECTORS / 28e6)
 
 
 @pytest.mark.parametrize(("local", "bandwidth"), [(8, 1e8), (4, 4e7), (1, 1e7)])
 def test_replicas_pay_the_ring_formula(local, bandwidth):
     found = cost(layout(range(8), Replicate()), local=local)
-    assert found[Part.ALL_REDUCE] == pytest.approx(2 * 7 / 8 * ROWS * DIM * 4 / bandwidth)
-    assert not found[[Part.IDS, Part.FORWARD]].any()
+    assert found[Load.ALL_REDUCE] == pytest.approx(2 * 7 / 8 * ROWS * DIM * 4 / bandwidth)
+    assert not found[[Load.IDS_NEAR, Load.VECTORS_NEAR]].any()
 
 
 def test_co_sharding_crosses_hosts_once_for_each_host():
     found = cost(layout([[0, 1, 2, 3], [4, 5, 6, 7]], Shard(0, 0), Shard(0, 1), reduction="host"), local=4)
-    assert found[Part.FORWARD] == pytest.approx(VECTORS * (6 / 1e8 + 1 / 1e7))
+    assert found[Load.RELAY] == pytest.approx(VECTORS * 6 / 1e8)
+    assert found[Load.VECTORS_FAR] == pytest.approx(VECTORS / 1e7)
 
 
 def test_on_one_host_co_sharding_costs_what_row_wise_does():
@@ -66,7 +69,7 @@ def test_on_one_host_co_sharding_costs_what_row_wise_does():
 
 def test_a_sparse_exchange_returns_only_the_bags_that_are_hit():
     found = cost(layout(range(8), Shard(0), exchange="sparse"))
-    assert found[Part.FORWARD] == pytest.approx(7 * VECTORS * (1 - (7 / 8) ** POOLING) / 1e8)
+    assert found[Load.VECTORS_NEAR] == pytest.approx(7 * VECTORS * (1 - (7 / 8) ** POOLING) / 1e8)
 
 
 @pytest.mark.parametrize(
@@ -80,14 +83,14 @@ def test_a_sparse_exchange_returns_only_the_bags_that_are_hit():
 )
 def test_optimizer_state_is_fp32_whatever_the_weights(optimizer, data_type, row_bytes):
     found = cost(layout([0]), table=TABLE | {"data_type": data_type}, optimizer=optimizer)
-    assert found[Part.WEIGHTS, 0] + found[Part.STATE, 0] == ROWS * row_bytes
+    assert found[Load.WEIGHTS, 0] + found[Load.STATE, 0] == ROWS * row_bytes
 
 
 def test_a_cached_table_lives_in_host_memory():
     found = cost(Layout((Region(Mesh([0]), host_cache=0.25),)), optimizer="adagrad")[:, 0]
-    assert found[Part.HOST] == ROWS * DIM * 8
-    assert found[Part.WEIGHTS] == ROWS * (0.25 * (DIM * 4 + 16) + 4)
-    assert found[Part.LOOKUP] > 5 * cost(layout([0]))[Part.LOOKUP, 0]
+    assert found[Load.HOST] == ROWS * DIM * 8
+    assert found[Load.WEIGHTS] == ROWS * (0.25 * (DIM * 4 + 16) + 4)
+    assert found[Load.CACHE_FILL] > 5 * cost(layout([0]))[Load.LOOKUP, 0]
 
 
 @pytest.mark.parametrize("split_factor", [1, 256, 10**6 // 8])
@@ -103,7 +106,7 @@ def test_a_row_shard_gets_its_true_share_of_zipf_lookups(split_factor):
 
 def test_measured_skew_reaches_the_cost():
     table = TABLE | {"access": {"hottest": [[1, 0.5]], "by_row": [[ROWS - 1, 0.5]]}}
-    lookups = cost(layout([0, 1], Shard(0), exchange="sparse"), 2, table=table)[Part.LOOKUP]
+    lookups = cost(layout([0, 1], Shard(0), exchange="sparse"), 2, table=table)[Load.LOOKUP]
     assert lookups[1] / lookups[0] == pytest.approx(2.5, rel=0.1)
 
 
@@ -113,7 +116,7 @@ def test_costs_are_finite_and_weights_are_counted_once_for_each_holder(seed):
     tiles = [tile for name, table in plan.tables.items() for tile in plan.layouts[name].tiles(table.shape)]
     assert np.isfinite(plan.estimate.cost).all()
     assert plan.estimate.cost.min() >= 0
-    assert plan.estimate.cost[Part.WEIGHTS].sum() == sum(
+    assert plan.estimate.cost[Load.WEIGHTS].sum() == sum(
         4 * t.height * len(t.columns) * len(t.holders) for t in tiles
     )
 

@@ -219,8 +219,8 @@ def test_stored_estimates_are_not_trusted():
     plan = make_plan(CLEAN, "h100")
     document = json.loads(plan.to_json())
     document["estimates"] |= {"step_ms": 0.0, "ranks": []}
-    assert parse_plan(Document("plan.json", document)).to_json() == plan.to_json()
-    document["inputs"]["workload"]["batch_size"] *= 100
-    edited = parse_plan(Document("plan.json", document))
+    assert Plan.of(parse_plan(Document("plan.json", document))).to_json() == plan.to_json()
+    document["inputs"]["workload"]["batch_size"] *= 10_000
+    edited = Plan.of(parse_plan(Document("plan.json", document)))
     assert 5 * plan.lower_bound_ms < edited.lower_bound_ms <= edited.step_ms
     assert edited.digest == plan.digest

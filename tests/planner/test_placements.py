@@ -135,3 +135,14 @@ def test_gaps_and_overlaps_are_located(spans, message):
 )
 def test_kinds_are_recognised(chosen, kind):
     assert kind_of(chosen, (64, 16)) == kind
+
+
+@pytest.mark.parametrize(
+    ("shape", "new_shape", "dim", "new_dim"),
+    [((1, 8), (1, 2, 4), 0, 0), ((6, 1), (2, 3, 1), 1, 2), ((5, 8), (5, 2, 4), 0, 0), ((0, 8), (0, 8), 1, 1)],
+)
+def test_a_dim_that_a_reshape_leaves_alone_keeps_its_placements(shape, new_shape, dim, new_dim):
+    def shards(of):
+        return [Shard(of, co_shard_order=7), Shard(of, co_shard_order=3, split_factor=2)]
+
+    assert reshape_placements(shape, Mesh([[0, 1], [2, 3]]), shards(dim), new_shape) == shards(new_dim)

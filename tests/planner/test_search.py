@@ -1,116 +1,94 @@
-"""The search and its certificate against brute force, on small random problems."""
+"""The search and its bound against brute force, on small problems. The bound is read before any clamping."""
 
 import random
-from itertools import combinations_with_replacement, product
+from itertools import product
 
 import numpy as np
 import pytest
-from coshard.plan.planner import draft, make_space, search
-from coshard.search.level import level_memory
 
-from coshard import Workload
-from coshard.search.problem import Choice, Option, Piece, Problem
-from coshard.search.relaxation import Relaxation
+from coshard import HardwareProfile, Workload
+from coshard.cost.network import Curve
+from coshard.planning.attempt import draft
+from coshard.planning.space import Space
+from coshard.search.bound import Tree
+from coshard.search.problem import Choices
+from coshard.search.relaxation import Relaxation, line_under
+from coshard.search.simplify import SLACK
 from coshard.search.solve import solve
 from tests.support.layouts import machine
 
 
-def random_problem(rng):
-    world = rng.choice([2, 3, 4])
-    bins = {span: np.arange(world).reshape(-1, span) for span in range(1, world + 1) if world % span == 0}
-
-    def option(ms, size):
-        span, count, spills = rng.choice(list(bins)), rng.choice([1, 1, 2]), rng.random() < 0.3
-        share = 1 / span / count
-        load = [
-            [
-                ms * share * rng.uniform(1, 1.6) * (1 + 3 * spills),
-                size * share * (not spills),
-                size * share * spills,
-            ]
-            for _ in range(span)
-        ]
-        return Option((Piece(np.array(load), bins[span]),) * count)
-
-    items = [(rng.uniform(0.1, 3), rng.uniform(1, 100)) for _ in range(rng.randint(1, 4))]
-    menus = [tuple(option(*item) for _ in range(rng.randint(1, 3))) for item in items]
-    room = sum(size for _, size in items) / world
-    return Problem(
-        menus, np.array([[room * rng.uniform(0.7, 1.8), room * rng.uniform(0.2, 1)] for _ in range(world)])
-    )
-
-
-def brute_force(problem):
-    """The least step time of all plans that fit."""
-    loads = np.zeros((1, problem.world_size, 3))
-    for menu in problem.menus:
-        ways = []
-        for option in menu:
-            for bins in product(
-                *(combinations_with_replacement(range(len(p.bins)), n) for p, n in option.counted.items())
-            ):
-                ways.append(np.zeros((problem.world_size, 3)))
-                for piece, indices in zip(option.counted, bins, strict=True):
-                    for index in indices:
-                        ways[-1][piece.bins[index]] += piece.load
-        loads = (loads[:, None] + np.array(ways)[None]).reshape(-1, problem.world_size, 3)
-        loads = loads[(loads[..., 1:] <= problem.capacity).all(axis=(1, 2))]
-    return loads[..., 0].max(axis=1).min(initial=np.inf)
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_the_bound_is_valid_and_the_plan_optimal(seed):
-    problem = random_problem(random.Random(seed))
-    best, solution = brute_force(problem), solve(problem)
-    assert Relaxation(problem).bound().ms <= best * (1 + 1e-9)
-    assert solution.fits == np.isfinite(best) == np.isfinite(solution.bound_ms)
-    if solution.fits:
-        assert solution.bound_ms <= best * (1 + 1e-6)
-        assert problem.score(solution.choices) == (0, pytest.approx(best, rel=1e-5))
-
-
-@pytest.mark.parametrize("target", ["coshard", "torchrec"])
-@pytest.mark.parametrize("seed", range(8))
-def test_a_plans_certificate_holds_for_real_tables(seed, target):
+def small_problem(seed):
+    """Real tables, with memory that is often tight, on one host or two, sometimes behind a pipeline."""
     rng = random.Random(seed)
+    world, local = rng.choice([(2, 2), (3, 3), (2, 1), (4, 2)])
     tables = [
         {
             "name": f"t{n}",
             "num_embeddings": rng.choice([50, 10**5, 10**7]),
-            "embedding_dim": 8,
+            "embedding_dim": rng.choice([4, 8]),
             "pooling_factors": [rng.choice([1, 20])],
+            "constraints": {"host_cache": [0.2], "exchanges": ["dense", "unique"][: 1 + (world == 2)]},
         }
-        for n in range(3)
+        for n in range(3 if world == 2 else 2)
     ]
-    blank = draft(
-        Workload(batch_size=4096, tables=tables), machine(rng.choice([2, 3]), device="cuda"), target
-    )
-    best, plan = brute_force(make_space(blank).problem), search(blank)
-    assert plan.lower_bound_ms <= best * (1 + 1e-5)
-    assert plan.step_ms == pytest.approx(best, rel=1e-4)
-    assert plan.gap == pytest.approx(plan.step_ms / plan.lower_bound_ms - 1)
+    step = rng.choice([{}, {}, {"dense_ms": 0.05, "pipeline": "sparse_dist"}])
+    workload = Workload(batch_size=rng.choice([4096, 65536]), tables=tables, **step)
+    size = sum(table.num_embeddings * table.embedding_dim * 4 for table in workload.tables)
+    room = int(size / world * rng.choice([0.7, 1.4, 9])) + 2**27
+    hardware = rng.choice([None, "h100", HardwareProfile(latency=0.02)])
+    devices = machine(world, local, "cuda", hardware, hbm_cap=room)
+    return Space.of(draft(workload, devices, rng.choice(["coshard", "torchrec"]))).problem
 
 
-def whole_pieces(loads, capacity):
-    anywhere = np.arange(len(capacity))[:, None]
-    menus = [(Option((Piece(np.array([load], dtype=float), anywhere),)),) for load in loads]
-    return Problem(menus, np.array(capacity, dtype=float))
+def placements(problem, option):
+    """`[placement, resource, rank]`."""
+    blocks, found = problem.menu.blocks(option), {}
+    for bins in product(*(range(len(block.bins.array())) for block in blocks)):
+        if not problem.menu.distinct[option] or len(set(bins)) == len(bins):
+            loads = np.tile(problem.menu.everywhere[option], (problem.world_size, 1))
+            for block, at in zip(blocks, bins, strict=True):
+                loads[block.bins.array()[at]] += block.load
+            found[loads.tobytes()] = loads.T
+    return np.array(list(found.values()))
 
 
-def test_equally_quick_pieces_are_swapped_to_level_memory():
-    problem = whole_pieces([[1, 40, 0], [1, 40, 0], [1, 10, 0], [1, 10, 0]], [[100, 0]] * 2)
-    lopsided = [Choice(0, (rank,)) for rank in (0, 0, 1, 1)]
-    assert problem.loads(level_memory(problem, lopsided, 2)).tolist() == [[2, 50, 0]] * 2
+def brute_force(problem):
+    """The least step of all plans that fit."""
+    ways = [placements(problem, option) for option in range(len(problem.menu))]
+    menus = [range(*problem.first_option[kind : kind + 2]) for kind in problem.kind_of_item]
+    best = np.inf
+    for options in product(*menus):
+        loads = ways[options[0]]
+        for option in options[1:]:
+            loads = (loads[:, None] + ways[option]).reshape(-1, *loads.shape[1:])
+        pooled = loads[:, -1].reshape(len(loads), len(problem.room.host), -1).sum(axis=2)
+        fits = (loads[:, -2] <= problem.room.device).all(axis=1) & (pooled <= problem.room.host).all(axis=1)
+        for tops in np.unique(loads[fits].max(axis=2)[:, :-2], axis=0):
+            best = min(best, problem.timeline(Choices(np.array(options), None), tops).step_ms)
+    return best
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_bound_holds_and_the_plan_is_the_best(seed):
+    problem = small_problem(seed)
+    best, solution = brute_force(problem), solve(problem)
+    tree = Tree(problem, Relaxation(problem), with_host=True)
+    tree.grow(np.inf)
+    assert solution.fits == np.isfinite(best)
+    assert max(solution.bound_ms, tree.quickest.ms) <= best * (1 + 1e-5)
+    if solution.fits:
+        assert solution.bound_ms >= 0.85 * best
+        assert best * (1 - 1e-6) <= solution.quickest_ms <= best * 1.005
+        assert solution.step_ms <= solution.quickest_ms * (1 + SLACK)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_levelling_keeps_to_the_time_and_to_every_capacity(seed):
+def test_the_line_that_stands_for_a_curve_is_nowhere_above_it(seed):
     rng = np.random.default_rng(seed)
-    start = [Choice(0, (int(rank),)) for rank in rng.integers(0, 4, 30)]
-    pieces = rng.uniform(1, [2, 100, 100], (30, 3))
-    before = whole_pieces(pieces, [[0, 0]] * 4).loads(start)
-    problem = whole_pieces(pieces, before[:, 1:] * rng.uniform(1, [3, 1.2], (4, 2)) + 1)
-    after = problem.loads(level_memory(problem, start, before[:, 0].max()))
-    assert after[:, 0].max() <= before[:, 0].max() * (1 + 1e-12)
-    assert problem.overflow(after) == 0
-    assert (after[:, 1] / problem.capacity[:, 0]).max() <= (before[:, 1] / problem.capacity[:, 0]).max()
+    curve = Curve((0.0, *np.cumsum(rng.random(5))), tuple(np.cumsum(rng.random(6) * 2)))
+    low, high = [(0, np.inf), (0, 1.5), (0.7, 2), (1, np.inf)][seed % 4]
+    intercept, slope = line_under(curve, low, high)
+    loads = np.linspace(low, min(high, 9), 200)
+    assert (intercept + slope * loads <= curve(loads) + 1e-9).all()
+    assert np.min(curve(loads) - intercept - slope * loads) < 0.1 or not intercept

@@ -74,7 +74,9 @@ def test_refusals(build, message):
 
 
 def test_an_argument_beats_the_profile_which_beats_the_default():
-    machine = resolve(Topology(8, "cuda", hbm_mem_bw=DEFAULTS["hbm_mem_bw"], hbm_cap=GIB), "h100")
+    machine = resolve(
+        Topology(8, "cuda", hbm_mem_bw=DEFAULTS["hbm_mem_bw"], hbm_cap=GIB), HardwareProfile.preset("h100")
+    )
     assert (machine.hbm_mem_bw, machine.hbm_cap) == (DEFAULTS["hbm_mem_bw"], (GIB,))
     assert machine.intra_host_bw == 450e6
     assert machine.ddr_mem_bw == DEFAULTS["ddr_mem_bw"]
@@ -83,7 +85,10 @@ def test_an_argument_beats_the_profile_which_beats_the_default():
 def test_a_910b_is_planned_with_its_own_memory_and_mesh():
     machine = resolve(Topology(8, "npu"), HardwareProfile.preset("ascend-910b"))
     assert machine.hbm_cap == (64 * GIB,)
-    assert (machine.bandwidth_among(2), machine.bandwidth_among(8)) == (28e6, 196e6)
+    assert (resolve(Topology(2, "npu"), HardwareProfile.preset("ascend-910b")).near_bw, machine.near_bw) == (
+        28e6,
+        196e6,
+    )
     assert (machine.width_multiple, machine.host_memory) == (8, False)
 
 

@@ -8,6 +8,7 @@ from coshard import InputError
 from coshard.cost.traffic import ring_bytes
 from coshard_torch import comm
 from coshard_torch.comm.devices import load_device
+from coshard_torch.comm.duplex import start_exchange
 from tests.support.commands import run, torchrun
 from tests.support.ranks import run_ranks
 
@@ -195,3 +196,22 @@ def test_the_plain_parts_import_without_torchrec_or_fbgemm():
         ]
     )
     assert done.returncode == 0, done.stderr
+
+
+def exchanged_between_hosts(group):
+    """Rank r sends r + p values to rank p.
+
+    One exchange is dropped unfinished, and another waited for twice.
+    """
+    send, receive = ([group.rank + peer for peer in range(group.size)] for _ in range(2))
+    tensor = torch.arange(sum(send)) + 100 * group.rank
+    start_exchange(group, -tensor, send, receive)
+    pending = start_exchange(group, tensor, send, receive)
+    pending.wait()
+    return group.is_gloo_between_hosts, pending.wait().tolist() == group.all_to_all_single(
+        tensor, send, receive
+    ).tolist()
+
+
+def test_the_exchange_between_hosts_gives_what_an_all_to_all_does():
+    assert run_ranks(4, exchanged_between_hosts, local=2) == [(True, True)] * 4

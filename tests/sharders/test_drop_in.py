@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torchrec
-from coshard.plan.planner import draft, model_of
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -28,12 +27,19 @@ import coshard_torch
 from coshard import Mesh, Shard
 from coshard.placement.layout import Layout, Region
 from coshard.plan.check import problems
+from coshard.plan.estimate import CostModel
+from coshard.planning.attempt import draft
 from coshard.planning.narrowing import Scope
 from coshard.planning.options import Pricer
-from coshard.search.problem import Choice
 from coshard_torch import Planner
 from coshard_torch.training.comparison import compare
-from scripts.benchmarks.judge import meta_model, pooling_constraints, torchrec_loads
+from scripts.benchmarks.judge import (
+    critical_ms,
+    meta_model,
+    pooling_constraints,
+    torchrec_loads,
+    torchrec_options,
+)
 from tests.support.layouts import layout, machine, plan_of
 from tests.support.models import (
     SHAPES,
@@ -56,10 +62,11 @@ def every_stock_layout(table, devices):
     """Each candidate of the torchrec target, on random ranks."""
     rng = random.Random(0)
     blank = draft(coshard.Workload(batch_size=64, tables=[table]), devices, "torchrec")
-    candidates = Pricer(model_of(blank), "torchrec").candidates(list(blank.tables.values()), Scope())
-    for index, option in enumerate(candidates.menu):
-        choice = Choice(index, tuple(rng.randrange(len(piece.bins)) for piece in option.pieces))
-        yield candidates.layouts(list(blank.tables.values()), choice)[table["name"]]
+    tables = list(blank.tables.values())
+    candidates = Pricer(CostModel(blank.workload, devices, blank.runner, "fp32")).candidates(tables, Scope())
+    for option in range(len(candidates.menu)):
+        bins = [rng.randrange(len(block.bins.array())) for block in candidates.menu.blocks(option)]
+        yield candidates.layouts(tables, option, candidates.menu.ranks(option, bins))[table["name"]]
 
 
 def stock_plan_of_every_layout(table, world_size, local, device, **settings):
@@ -89,6 +96,63 @@ def test_the_stock_cost_model_agrees_with_torchrecs_estimators(table, optimizer,
     )
     np.testing.assert_allclose(plan.estimate.loads, theirs, rtol=2e-4)
     assert (plan.estimate.loads[:, 1] >= theirs[:, 1] - 100).all()
+
+
+def test_the_timeline_under_torchrecs_formulas_is_its_critical_path():
+    plan = stock_plan_of_every_layout({"num_embeddings": 1_000_003, "embedding_dim": 64}, 8, 4, "cuda")
+    model, topology = meta_model(plan.workload), Topology(8, "cuda", local_world_size=4)
+    options = torchrec_options(
+        coshard_torch.sharding_plan(plan, model), model, topology, 8, pooling_constraints(plan.workload)
+    )
+    assert plan.step_ms == pytest.approx(critical_ms(options), rel=2e-4)
+
+
+def test_a_topologys_pods_share_the_fast_links():
+    model = meta_model(
+        coshard.Workload(batch_size=8, tables=[{"name": "t", "num_embeddings": 99, "embedding_dim": 8}])
+    )
+    planner = coshard_torch.Planner(Topology(16, "cuda", local_world_size=4, pod_size=2), hardware="gb200")
+    planner.plan(model)
+    assert (planner.last_plan.machine.pod_ranks, planner.last_plan.machine.pods) == (8, 2)
+
+
+def test_a_prefetching_cache_needs_room_for_its_buffers():
+    """TorchRec's pipeline-aware estimator gives this table 20 GiB, of which half are ids."""
+    described = {"name": "t", "num_embeddings": 10**8, "embedding_dim": 128}
+    model = meta_model(coshard.Workload(batch_size=8, tables=[described]))
+
+    def used(prefetch):
+        cache = CacheParams(load_factor=0.2, prefetch_pipeline=prefetch)
+        wanted = ParameterConstraints(
+            ["table_wise"], ["fused_uvm_caching"], pooling_factors=[2000.0], cache_params=cache
+        )
+        planner = coshard_torch.Planner(Topology(8, "cuda"), 8192, constraints={"t": wanted})
+        planner.plan(model)
+        return planner.last_plan.estimate.loads[:, 1].max()
+
+    assert used(True) - used(False) == 9 * 8 * 8192 * 2000 * 8
+
+
+def test_a_constraint_that_keeps_a_table_from_fitting_is_blamed():
+    model = meta_model(
+        coshard.Workload(batch_size=8, tables=[{"name": "t", "num_embeddings": 4096, "embedding_dim": 128}])
+    )
+    wanted = {"t": ParameterConstraints(["table_wise"], ["fused"])}
+    with pytest.raises(PlannerError) as raised:
+        coshard_torch.Planner(Topology(2, "cuda", hbm_cap=2 * 2**20), constraints=wanted).plan(model)
+    assert raised.value.error_type.name == "STRICT_CONSTRAINTS"
+
+
+@pytest.mark.parametrize("sharders", [None, coshard_torch.sharders()], ids=["stock", "ours"])
+def test_table_row_wise_on_hosts_of_one_device_is_a_whole_table(sharders):
+    model = meta_model(
+        coshard.Workload(batch_size=8, tables=[{"name": "t", "num_embeddings": 99, "embedding_dim": 8}])
+    )
+    planner = coshard_torch.Planner(
+        Topology(2, "cuda", local_world_size=1), constraints={"t": ParameterConstraints(["table_row_wise"])}
+    )
+    planner.plan(model, sharders)
+    assert len(planner.last_plan.layouts["t"].ranks) == 1
 
 
 def stock_sharders_match(group, table, local):

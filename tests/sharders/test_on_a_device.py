@@ -208,14 +208,19 @@ def planned_for_two_gpus(name):
 @needs_interpreter
 def test_a_step_waits_once_and_makes_at_most_25_launches():
     plans = [planned_for_two_gpus(name) for name in ("criteo_terabyte", "mlperf_dcnv2")]
-    for routing, whole in (
-        step for rank in run_ranks(2, one_step, plans, "auto", standin=WITH_TRITON) for step in rank
+    for plan, (routing, whole) in (
+        pair
+        for rank in run_ranks(2, one_step, plans, "auto", standin=WITH_TRITON)
+        for pair in zip(plans, rank, strict=True)
     ):
         print(f"{whole.launches.total()} launches, {whole.uploads} uploads, {dict(whole.waits)}")
         assert not routing.waits
         assert whole.waits == {"copy to the host": 1}
         assert whole.launches["triton _look_up"]
         assert whole.launches.total() <= 25, whole.launches
+        assert whole.launches.total() == pytest.approx(
+            sum(each.launches for each in plan.estimate.overheads), abs=3
+        )
 
 
 @pytest.mark.parametrize("kernel", [pytest.param("triton", marks=needs_interpreter), "torch"])

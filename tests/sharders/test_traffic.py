@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from coshard.cost.model import Part
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coshard import Replicate, Shard
+from coshard.cost.loads import Load
 from coshard_torch import comm
 from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.model import Embeddings, shard
@@ -104,8 +104,10 @@ def test_random_plans_send_what_is_predicted_and_what_their_time_is_priced_on():
         unit_links = replace(
             plan, machine=plan.machine.model_copy(update={"intra_host_bw": 1, "inter_host_bw": 1})
         )
-        priced = unit_links.estimate.cost[[Part.IDS, Part.FORWARD, Part.BACKWARD]].sum()
-        assert priced <= plan.traffic().sum() * 1.01
+        loads = unit_links.estimate.cost.sum(axis=1)
+        both_ways = [Load.RELAY, Load.VECTORS_NEAR, Load.VECTORS_FAR, Load.COPIES_NEAR, Load.COPIES_FAR]
+        priced = loads[[Load.IDS_NEAR, Load.IDS_FAR, Load.ALL_REDUCE]].sum() + 2 * loads[both_ways].sum()
+        assert priced == pytest.approx(sent.sum(), rel=0.08)
 
 
 def test_the_meter_counts_stock_sharders_alike():

@@ -39,7 +39,9 @@ def plan(
     hosts: Annotated[int | None, Option(help="The number of such hosts.")] = None,
     target: TargetOption = Target.coshard,
     old: Annotated[Path | None, Option("--from", metavar="OLD_PLAN", help="Stay close to this plan.")] = None,
-    tolerance: Annotated[str, Option(metavar="PERCENT", help="With --from: the slowdown to accept.")] = "2",
+    tolerance: Annotated[
+        str | None, Option(metavar="PERCENT", help="With --from: the slowdown to accept.")
+    ] = None,
     max_moved: Annotated[
         str | None, Option(metavar="SIZE", help="With --from: the most to move, as '100 GiB'.")
     ] = None,
@@ -76,7 +78,8 @@ def plan(
         pipeline=pipeline,
     )
     machine = read_topology(topology).machine(world_size, hosts)
-    start, slack = Plan.load(old) if old else None, _percent("--tolerance", tolerance) / 100
+    start = Plan.load(old) if old else None
+    slack = None if tolerance is None else _percent("--tolerance", tolerance) / 100
     budget = None if max_moved is None else flag_value("--max-moved", max_moved, parse_bytes)
     try:
         with progress_line() as progress:

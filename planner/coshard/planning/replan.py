@@ -35,6 +35,7 @@ _PRICES = (100.0, 10.0, 3.0, 1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01)
 # A change that moves nothing still has to be reviewed. It is charged as this share of the model.
 _CHARGE_FOR_A_CHANGE = 2e-5
 _WORTH_OFFERING = 0.005
+_TOLERANCE, _TOLERANCE_FOR_A_MODEST_MOVE, _MODEST_SHARE = 0.02, 0.1, 0.25
 
 
 class Offer(NamedTuple):
@@ -51,11 +52,21 @@ class Replanned(NamedTuple):
 
 
 def replan(
-    blank: Plan, old: Plan, tolerance: float, max_moved: float | None = None, progress: Progress = quiet
+    blank: Plan,
+    old: Plan,
+    tolerance: float | None,
+    max_moved: float | None = None,
+    progress: Progress = quiet,
 ) -> Replanned:
-    """Moves the least that keeps the step within `tolerance` of a fresh plan's, and never over
-    `max_moved`.
+    """Moves the least that keeps the step within `tolerance` of a fresh plan's, and never over `max_moved`.
+
+    With neither, the tolerance is 2%. But a plan that is up to 10% slower is taken if that keeps the move
+    under a quarter of the model, since moving most of a model is seldom worth a few percent.
     """
+    is_default, tolerance = (
+        tolerance is None and max_moved is None,
+        _TOLERANCE if tolerance is None else tolerance,
+    )
     if not 0 <= tolerance < np.inf:
         raise InputError(f"the tolerance must be a finite number of at least 0, not {tolerance}")
     if max_moved is not None and not max_moved >= 0:
@@ -64,10 +75,11 @@ def replan(
         return Replanned(old, 0, [])
     fresh = search(blank, progress)
     limit_ms, budget = fresh.step_ms * (1 + tolerance), np.inf if max_moved is None else max_moved
+    wanted = _MODEST_SHARE * _size_of(old) if is_default else budget
     found = [
         plan
         for space, _ in spaces(blank)
-        for plan in _Mover(space, fresh, old).plans(limit_ms, budget, progress)
+        for plan in _Mover(space, fresh, old).plans(limit_ms, wanted, progress)
     ]
     offers = _frontier([Offer(_moved(old, plan), plan) for plan in (*found, fresh)])
     if not (affordable := [offer for offer in offers if offer.moved_bytes <= budget]):
@@ -75,11 +87,22 @@ def replan(
             f"no plan was found that moves at most {format_bytes(budget)}; the least is "
             f"{format_bytes(offers[0].moved_bytes)}, so raise --max-moved to {offers[0].moved_bytes}"
         )
+    modest = [offer for offer in affordable if offer.moved_bytes < wanted]
+    if (
+        is_default
+        and modest
+        and modest[-1].plan.step_ms <= fresh.step_ms * (1 + _TOLERANCE_FOR_A_MODEST_MOVE)
+    ):
+        affordable = modest
     chosen = next((offer for offer in affordable if offer.plan.step_ms <= limit_ms), affordable[-1])
     quicker = [chosen]
     for offer in offers:
         quicker += [offer] * (offer.plan.step_ms < quicker[-1].plan.step_ms * (1 - _WORTH_OFFERING))
     return Replanned(chosen.plan.with_bound(fresh.known_bound_ms), chosen.moved_bytes, quicker[1:])
+
+
+def _size_of(plan: Plan) -> int:
+    return sum(table.num_embeddings * table.row_bytes(table.embedding_dim) for table in plan.tables.values())
 
 
 def _moved(old: Plan, new: Plan) -> int:
@@ -114,9 +137,7 @@ class _Mover:
             ]
             menus.append(Menu.join([*changed, anew]))
         self._problem = problem = Problem(menus, space.problem.room, space.problem.clock)
-        self._size = max(
-            1.0, sum(t.num_embeddings * t.row_bytes(t.embedding_dim) for t in old.tables.values())
-        )
+        self._size = _size_of(old)
         within_menu = np.arange(len(problem.menu)) - problem.first_option[problem.kind_of_option]
         self._is_kept = within_menu < np.array([len(kept) for kept in self._kept])[problem.kind_of_option]
         self._work = work_for(problem) / len(_PRICES)

@@ -80,7 +80,7 @@ def _phase_grid(plan: Plan) -> Grid:
     for name in PHASES:
         ms, length, busy = timeline.phases[name], timeline.lengths[name], plan.estimate.busy[name]
         if ms or length:
-            waiting = 1 - busy.mean() / length if length else 1.0
+            waiting = max(0.0, 1 - busy.mean() / length) if length else 1.0
             hidden = [f"{length - ms:.3f}" if length > ms else ""] * (timeline.hidden_ms > 0)
             slowest = str(busy.argmax()) if length and waiting >= 0.005 else ""
             rows.append(

@@ -24,6 +24,7 @@ _OVERFLOW_WEIGHT = (3.0, 40.0)
 _FEWEST_ITEMS = 12
 # An option is tried about as often as its regret, as a share of its item's own cost, is below this.
 _REGRET_SCALE = 0.15
+_WEIGHT_OF_RATING = 3
 _QUICKEST = Goal(price=0.0)
 
 
@@ -159,7 +160,7 @@ class Annealer:
         used = (([position[r] for r in phase.resources if r in position], phase) for phase in clock.phases)
         phases = Counter((at[0], at[-1], phase.runs_ahead) for at, phase in used if at)
         if clock.rating in position:
-            phases[position[clock.rating], position[clock.rating], False] = 1
+            phases[position[clock.rating], position[clock.rating], False] = _WEIGHT_OF_RATING
         worth = np.zeros(len(self._resources))
         for (first, last, _), times in phases.items():
             worth[[first, last]] += times

@@ -38,7 +38,7 @@ class Simplifier:
             ):
                 tries += 1
                 found = self._annealer.improve(
-                    best.choices, without, Goal(self._first_price), self._work / 24, 0.35
+                    best.choices, without, Goal(self._first_price), self._work / 40, 0.35
                 )
                 if self._spare_ms(found, quickest) >= 0:
                     best, quickest = found, min(quickest, found, key=lambda each: each.timeline.step_ms)
@@ -46,7 +46,7 @@ class Simplifier:
             _PRICES[1], most_time=best.time + self._spare_ms(best, quickest) * 0.99 / self._annealer.unit_ms
         )
         found = self._annealer.improve(
-            best.choices, self._with_nothing_new(best), goal, self._work / 4, 0.5, self._first_price
+            best.choices, self._with_nothing_new(best), goal, self._work / 8, 0.5, self._first_price
         )
         return found if self._spare_ms(found, quickest) >= 0 else best, quickest
 

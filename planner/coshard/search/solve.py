@@ -20,7 +20,7 @@ from coshard.search.simplify import Simplifier
 Progress = Callable[[str], None]
 
 # Work is counted in updates of one rank's load. A core does about 150 million a second.
-_WORK_PER_ITEM = 800_000
+_WORK_PER_ITEM = 500_000
 _LEAST_WORK, _MOST_WORK = 3_000_000, 700_000_000
 # The relaxation's own count of work is worth this many of those.
 _COST_OF_RELAXING = 25
@@ -55,7 +55,7 @@ def work_for(problem: Problem) -> float:
     effort = (
         _WORK_PER_ITEM
         * len(problem.kind_of_item)
-        * (problem.world_size / 8) ** (2.5 if problem.world_size > 8 else 1)
+        * (problem.world_size / 8) ** (2.8 if problem.world_size > 8 else 1)
     )
     return float(round(np.clip(effort, _LEAST_WORK, _MOST_WORK), -4))
 
@@ -100,7 +100,7 @@ def _tightened(tree: Tree, known_ms: float, work: float) -> float:
     """`known_ms` is the step of some plan. It only says when to stop, and never enters the result."""
     tree.grow(work / 6 / _COST_OF_RELAXING, known_ms / 1.005)
     # A wide gap is worth more work.
-    tree.grow(max(work, _MOST_WORK / 4) / 2 / _COST_OF_RELAXING, known_ms / 1.06)
+    tree.grow(min(max(work, _MOST_WORK / 4), _MOST_WORK / 3) / 2 / _COST_OF_RELAXING, known_ms / 1.06)
     return tree.quickest.ms
 
 

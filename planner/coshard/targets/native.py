@@ -109,7 +109,9 @@ def _span(parts: int, count: int) -> int:
     """The smallest block that places the parts in few enough pieces."""
     if parts == count:
         return count
-    return 1 if parts <= _MOST_PIECES else next(n for n in divisors(parts) if parts // n <= _MOST_PIECES // 2)
+    spans = [n for n in divisors(parts) if parts // n <= _MOST_PIECES // 2]
+    # Blocks of a power of two line up with hosts, and with each other.
+    return 1 if parts <= _MOST_PIECES else next((n for n in spans if n.bit_count() == 1), spans[0])
 
 
 def _in_proportion_to_memory(table: Table, machine: Machine, ranks: Sequence[int]) -> Iterator[Recipe]:

@@ -70,6 +70,10 @@ class Group:
     def local_rank(self) -> int:
         return self._on_this_host().index(self.to_world_rank(self.rank))
 
+    @cached_property
+    def is_gloo_between_hosts(self) -> bool:
+        return self.local_size < self.size and dist.get_backend(self.process_group) == "gloo"
+
     def to_world_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:
             raise InputError(f"group {self.name!r} has the ranks 0 to {self.size - 1}, not {rank}")

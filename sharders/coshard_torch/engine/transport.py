@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coshard.schedule.channel import Message
+from coshard_torch.comm.duplex import start_exchange
 from coshard_torch.comm.group import Group
 
 
@@ -98,12 +99,12 @@ class InFlight:
         outgoing, self._landing = buffer[message.outgoing], buffer[message.incoming]
         self._codec, self._sizes = codec, message.receive_sizes
         if codec is None:
-            self._pending = group.start_all_to_all(outgoing, message.send_sizes, self._sizes, self._landing)
+            self._pending = start_exchange(group, outgoing, message.send_sizes, self._sizes, self._landing)
         else:
             send, receive = (
                 list(map(codec.encoded_size, sizes)) for sizes in (message.send_sizes, self._sizes)
             )
-            self._pending = group.start_all_to_all(codec.encode(outgoing, message.send_sizes), send, receive)
+            self._pending = start_exchange(group, codec.encode(outgoing, message.send_sizes), send, receive)
 
     def wait(self) -> None:
         """On an accelerator it is the stream that waits, and not the host."""

@@ -18,6 +18,7 @@ from coshard.cost.traffic import ring_bytes
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
 from coshard.workload.model import Table
+from coshard_torch.comm.duplex import start_exchange
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.autograd import PendingOutput
 from coshard_torch.engine.context import BatchShape, Settings
@@ -33,6 +34,7 @@ from coshard_torch.training.clicks import GeneratedClicks
 _REPEATS = 5
 _MESSAGE_VALUES = (2**18, 2**20, 2**22)
 _BATCHES = 3
+_STEADY_MS = 100
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -56,7 +58,7 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
     def all_to_all(peers: list[bool]) -> Callable[[Tensor], object]:
         def run(data: Tensor) -> object:
             splits = [len(data) // size * wanted for wanted in peers]
-            return group.all_to_all_single(data[: sum(splits)], splits, splits)
+            return start_exchange(group, data[: sum(splits)], splits, splits).wait()
 
         return run
 
@@ -75,11 +77,17 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
     return {
         name: fit_link(
             [m.nbytes * share for m in messages],
-            [median_ms(partial(run, m), group, 3 * _REPEATS) for m in messages],
+            [_message_ms(partial(run, m), group) for m in messages],
         )
         for name, (run, share) in cases.items()
         if share
     }
+
+
+def _message_ms(send: Callable[[], object], group: Group) -> float:
+    """A long time is steady enough as it is, and on a slow link repeating it would take minutes."""
+    first = median_ms(send, group, 1)
+    return first if first > _STEADY_MS else median_ms(send, group, 3 * _REPEATS)
 
 
 def measure_step(plan: Plan, group: Group) -> Timing:

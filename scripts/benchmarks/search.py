@@ -1,0 +1,116 @@
+"""The search on clusters: its gaps and its runners-up, its speed, and its plans beside MLPerf's steps.
+
+python scripts/benchmarks/search.py [gaps] [speed] [mlperf] [--hosts 2,4] [--only WORD]
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import coshard
+from coshard.planning.attempt import attempt, draft
+from coshard.review.explain import explain
+from coshard.topology.files import read_preset
+
+WORKLOADS = Path(__file__).parents[2] / "examples" / "workloads"
+# A preset, its hosts, the global batch, and the least and the most ms of HugeCTR's whole step among the
+# entries in mlcommons/training_results v3.0 to v5.1 (Apache-2.0), as derived from their logs' timestamps.
+MLPERF = [
+    ("a100-80gb", 1, 55_296, 7.15, 7.15),
+    ("h100", 1, 55_296, 3.53, 3.85),
+    ("h200", 1, 55_296, 3.24, 3.41),
+    ("b200", 1, 55_296, 2.13, 2.33),
+    ("b300", 1, 55_296, 2.24, 2.24),
+    ("l40s", 1, 55_296, 20.29, 20.29),
+    ("h100", 8, 135_168, 2.36, 2.96),
+    ("gb200", 16, 135_168, 1.43, 1.43),
+]
+
+
+def load(name):
+    return coshard.Workload.load(WORKLOADS / f"{name}.json")
+
+
+def planned(workload, preset, hosts, target="coshard"):
+    """The plan, or None if it does not fit, and the seconds that it took."""
+    began = time.perf_counter()
+    found = attempt(draft(workload, read_preset(preset).machine(hosts=hosts), target))
+    return found.plan if found.fits else None, time.perf_counter() - began
+
+
+def best_single_change(plan):
+    """How much quicker the step gets by the best runner-up of any of the ten costliest tables."""
+    costliest = sorted(plan.tables, key=lambda name: -plan.estimate.ms_of(plan.estimate.by_table[name]))[:10]
+    others = [each.step_ms for name in costliest for each in explain(plan, name).runners_up if each.fits]
+    return 1 - min([plan.step_ms, *others]) / plan.step_ms
+
+
+def gaps(args):
+    for name in (
+        name for name in ("ads_120", "hugectr_7", "mlperf_dcnv2", "mlperf_dlrmv4") if args.only in name
+    ):
+        found = []
+        for hosts in map(int, args.hosts.split(",")):
+            plan, seconds = planned(load(name), "h100", hosts, args.target)
+            if plan:
+                found.append(plan.gap)
+                gain = f"runner-up {best_single_change(plan):.1%} quicker" if args.explain else ""
+                print(
+                    f"{name:14} {hosts:3} hosts {plan.step_ms:8.3f} ms, gap {plan.gap:5.1%}, {seconds:4.1f} s",
+                    gain,
+                    flush=True,
+                )
+        if found:
+            print(
+                f"{name}: median gap {statistics.median(found):.1%}, range {min(found):.1%} to {max(found):.1%}"
+            )
+
+
+def speed(args):
+    cases = [
+        ("mlperf_dcnv2", 1, 5),
+        ("criteo_terabyte", 1, 5),
+        ("mlperf_dcnv2", 1024, 1),
+        ("nvidia_colossal", 64, 3),
+    ]
+    for name, hosts, repeats in cases:
+        times = [planned(load(name), "h100", hosts)[1] for _ in range(repeats)]
+        print(
+            f"{name:16} {8 * hosts:5} ranks: median {statistics.median(times):.2f} s, range {min(times):.2f} to {max(times):.2f}"
+        )
+
+
+def mlperf(args):
+    """MLPerf's ids are skewed, by an amount that is not published. So both kinds are planned."""
+    for preset, hosts, batch_size, least, most in MLPERF:
+        uniform = load("mlperf_dcnv2").replace(
+            batch_size=None, global_batch_size=batch_size, exchange_dtype="fp16"
+        )
+        skewed = uniform.replace(
+            tables=[dict(table) | {"access": {"zipf": 1.05, "shuffled": True}} for table in uniform.tables]
+        )
+        ours = (f"{planned(each, preset, hosts)[0].step_ms:6.2f}" for each in (uniform, skewed))
+        print(
+            f"{hosts:2} hosts of {preset:10} MLPerf {least:.2f} to {most:.2f} ms; ours, uniform and skewed:",
+            *ours,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmarks", nargs="*", default=["gaps", "speed", "mlperf"])
+    parser.add_argument("--hosts", default="2,3,4,6,8,12,16")
+    parser.add_argument("--only", default="", help="workloads whose name contains this")
+    parser.add_argument("--target", default="coshard")
+    parser.add_argument("--explain", action="store_true", help="also look for quicker runners-up")
+    args = parser.parse_args()
+    # The first search loads or compiles its code, which is not what is timed.
+    planned(load("taobao"), "h100", 1)
+    for benchmark in (gaps, speed, mlperf):
+        if benchmark.__name__ in args.benchmarks:
+            benchmark(args)
+
+
+if __name__ == "__main__":
+    main()

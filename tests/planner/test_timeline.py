@@ -1,0 +1,180 @@
+"""A step's phases against closed forms, and the presets against published measurements."""
+
+import json
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from coshard import (
+    Cluster,
+    HardwareProfile,
+    InputError,
+    NoPlanError,
+    Replicate,
+    Topology,
+    Workload,
+    make_plan,
+)
+from coshard.cost.loads import Load
+from coshard.report.summary import notes
+from coshard.topology.files import preset_names, read_preset
+from tests.support.layouts import layout, machine, plan_of
+from tests.support.recorded import ROOT
+
+LINKS = HardwareProfile(intra_host_bw=1e8, inter_host_bw=1e7, hbm_mem_bw=1e9, latency=0.01)
+LEFT_OUT = json.loads((ROOT / "tests" / "data" / "nccl_left_out.json").read_text())
+GIB = 2**30
+
+
+def table(name="t", dim=128, pooling=1, rows=10**6, **more):
+    return {"name": name, "num_embeddings": rows, "embedding_dim": dim, "pooling_factors": [pooling], **more}
+
+
+def on(hardware, tables, layouts, world=2, local=None, **settings):
+    plan = plan_of(tables, layouts, world, local, **{"batch_size": 1024} | settings)
+    return replace(plan, machine=machine(world, local, "cuda", hardware))
+
+
+def phases(*arguments, **settings):
+    return on(*arguments, **settings).estimate.timeline.phases
+
+
+def test_ranks_wait_for_the_slowest_in_every_phase():
+    """One rank is busy looking up, and the other sending.
+
+    Their sums are alike, and the step is far longer.
+    """
+    plan = on(LINKS, [table("deep", 32, 60), table("wide", 512)], [layout([0]), layout([1])])
+    found, cost = plan.estimate.timeline.phases, plan.estimate.cost
+    assert (
+        found["forward_exchange"] == found["backward_exchange"] == pytest.approx(0.01 + 1024 * 512 * 4 / 1e8)
+    )
+    assert found["update"] == pytest.approx(cost[Load.UPDATE, 0])
+    assert plan.step_ms == pytest.approx(sum(found.values()), rel=1e-5)
+    assert plan.step_ms > 1.1 * plan.estimate.loads[:, 0].mean()
+
+
+def test_a_reader_is_busy_for_as_long_as_it_receives():
+    busy = on(LINKS, [table()], [layout([0])], world=4).estimate.busy["forward_exchange"]
+    assert busy == pytest.approx([0.01 + each * 1024 * 512 / 1e8 for each in (3, 1, 1, 1)])
+
+
+def test_the_two_levels_of_links_work_at_once():
+    assert phases(LINKS, [table()], [layout([0])], 8, 4)["forward_exchange"] == pytest.approx(
+        0.01 + 4 * 1024 * 512 / 1e7
+    )
+
+
+def test_stock_sharders_have_a_collective_for_each_type():
+    tables, layouts = (
+        [table("a"), table("b", constraints={"layouts": "column_wise"})],
+        [layout([0]), layout([1])],
+    )
+    ours, stock = (
+        phases(LINKS, tables, layouts, target=each)["forward_exchange"] for each in ("coshard", "torchrec")
+    )
+    assert stock == pytest.approx(2 * ours)
+
+
+def test_no_step_is_shorter_than_the_time_to_issue_it():
+    slow_host = LINKS.model_copy(update={"launch": 0.5, "host_wait": 2})
+    plan = on(slow_host, [table()], [layout([0])])
+    assert plan.step_ms == (14 + 4) * 0.5 + 2
+    assert any("to issue a step" in note for note in notes(plan))
+
+
+@pytest.mark.parametrize("dense_ms", [0.01, 50])
+def test_a_pipeline_hides_the_ids_behind_the_dense_model_and_holds_more_of_them(dense_ms):
+    plain, piped = (
+        on(LINKS, [table(pooling=100)], [layout([0])], dense_ms=dense_ms, pipeline=each)
+        for each in ("none", "sparse_dist")
+    )
+    ahead = sum(plain.estimate.timeline.phases[name] for name in ("routing", "ids_exchange"))
+    assert plain.estimate.step_ms - piped.estimate.step_ms == pytest.approx(min(ahead, dense_ms))
+    assert piped.samples_per_second == pytest.approx(2048 * 1000 / piped.step_ms)
+    assert (piped.estimate.cost[Load.BUFFERS] - plain.estimate.cost[Load.BUFFERS])[1] == 1024 * 101 * 8
+
+
+def test_the_plan_minimises_the_time_that_is_not_hidden():
+    """Copies spare the ids their trip, which a pipeline hides anyway."""
+    workload = Workload(
+        batch_size=4096, dense_ms=90, tables=[table(f"t{n}", 4, 200, 60_000) for n in range(2)]
+    )
+    plain, piped = (
+        make_plan(workload.replace(pipeline=each), Cluster([Topology(1, "cuda")] * 2), hardware=LINKS)
+        for each in ("none", "sparse_dist")
+    )
+    assert piped.step_ms <= replace(piped, layouts=plain.layouts).step_ms
+    assert piped.estimate.timeline.hidden_ms > 0
+
+
+@pytest.mark.parametrize("collective", ["all_to_all", "all_reduce"])
+@pytest.mark.parametrize("preset", LEFT_OUT["ms"])
+def test_collectives_are_predicted_at_sizes_that_the_presets_leave_out(preset, collective):
+    errors = []
+    for ranks, times in LEFT_OUT["ms"][preset][collective].items():
+        for size, measured in zip(LEFT_OUT["sizes"], times, strict=True):
+            world, rows = int(ranks), size // 512
+            if collective == "all_reduce":
+                found = phases(preset, [table(rows=rows)], [layout(range(world), Replicate())], world)[
+                    "all_reduce"
+                ]
+            else:
+                tables, layouts = [table(f"t{n}") for n in range(world)], [layout([n]) for n in range(world)]
+                found = phases(preset, tables, layouts, world, batch_size=rows // world)["forward_exchange"]
+            errors.append(abs(found / measured - 1))
+    print(f"{preset} {collective}: median {statistics.median(errors):.1%}, most {max(errors):.1%}")
+    assert statistics.median(errors) < 0.1
+
+
+@pytest.mark.parametrize(("optimizer", "backward_ms"), [("sgd", 0.614), ("adam", 1.005)])
+def test_the_h100_meets_fbgemms_published_times(optimizer, backward_ms):
+    """From NVIDIA/recsys-examples at 43465aeabf.
+
+    The rates were set from these, so this guards the formulas.
+    """
+    tables = [
+        table(f"t{n}", rows=1_677_721, access={"zipf": 1.05}) | {"pooling": "sequence"} for n in range(10)
+    ]
+    found = phases("h100", tables, [layout([0])] * 10, 1, batch_size=104_857, optimizer=optimizer)
+    print(found["lookup"], found["update"])
+    assert (found["lookup"], found["update"]) == pytest.approx((0.345, backward_ms), rel=0.25)
+
+
+@pytest.mark.parametrize("name", [name for name in preset_names() if read_preset(name).hardware])
+def test_no_device_preset_falls_back_on_a_bare_default(name):
+    assert read_preset(name).model_copy(update={"pod_size": 1}).machine(hosts=2).bare_defaults == ()
+
+
+def test_a_profile_that_lacks_a_figure_says_so():
+    plan = on(HardwareProfile(hbm_cap=GIB, hbm_mem_bw=1e9, intra_host_bw=1e8), [table()], [layout([0])], 4, 2)
+    assert any("inter_host_bw" in note and "intra" not in note for note in notes(plan))
+
+
+def test_the_hosts_of_a_pod_share_the_fast_links():
+    workload = Workload(batch_size=1024, tables=[table(constraints={"ranks": [0], "exchanges": "dense"})])
+    hosts = [Topology(4, "cuda")] * 4
+    for pod_size, ms in [(4, 15 / 1e8), (2, 8 / 1e7), (None, 12 / 1e7)]:
+        plan = make_plan(
+            workload.replace(constraints={"tables": "*", "min_width": 128}),
+            Cluster(hosts, pod_size=pod_size),
+            hardware=LINKS,
+        )
+        assert plan.estimate.timeline.phases["forward_exchange"] == pytest.approx(0.01 + 1024 * 512 * ms)
+    assert read_preset("gb200").machine(hosts=32).pod_size == 16
+    with pytest.raises(InputError, match=r"pod_size.*must divide the 4 hosts"):
+        make_plan(workload, Cluster(hosts, pod_size=3))
+
+
+def test_a_hosts_ranks_share_its_memory_and_its_bandwidth():
+    wanted = {"layouts": "table_wise", "memory": "host", "host_cache": 0}
+    hardware = HardwareProfile(host_ddr_cap=400 * GIB, host_ddr_bw=4e7, hbm_to_ddr_mem_bw=3e7)
+
+    def planned(gib):
+        workload = Workload(batch_size=8, tables=[table(rows=gib * GIB // 512, constraints=wanted)])
+        return make_plan(workload, Topology(4, "cuda"), hardware=hardware)
+
+    assert planned(390).machine.fetch_bw == 1e7
+    with pytest.raises(NoPlanError, match="host memory are missing on host 0"):
+        planned(410)

@@ -53,9 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     args, group, say = start(parser)
-    say(
-        f"{'':26} {'stock ms':>15} {'ours':>7} {'modelled':>9} {'times as fast':>14}   ours on its layouts / modelled"
-    )
+    say(f"{'':26} {'stock ms':>15} {'ours':>7} {'modelled':>9} {'times as fast':>14}  same layouts")
     speedups, errors = {ids: [] for ids in SKEWS}, []
     for name in (name for name in MODELS if args.only in name):
         theirs = []
@@ -70,7 +68,8 @@ def main():
             speedups[ids].append(min(stock_ms) / ours_ms)
             errors += [abs(ours.step_ms / ours_ms - 1), abs(same.step_ms / same_ms - 1)]
             say(
-                f"{name + ', ' + ids:26} {stock_ms[0]:7.0f} {stock_ms[1]:7.0f} {ours_ms:7.0f} {ours.step_ms:9.0f}",
+                f"{name + ', ' + ids:26} {stock_ms[0]:7.0f} {stock_ms[1]:7.0f}",
+                f"{ours_ms:7.0f} {ours.step_ms:9.0f}",
                 f"{speedups[ids][-1]:14.2f}   {same_ms:.0f} / {same.step_ms:.0f}",
             )
     for ids, ratios in speedups.items():

@@ -57,13 +57,15 @@ def gaps(args):
                 found.append(plan.gap)
                 gain = f"runner-up {best_single_change(plan):.1%} quicker" if args.explain else ""
                 print(
-                    f"{name:14} {hosts:3} hosts {plan.step_ms:8.3f} ms, gap {plan.gap:5.1%}, {seconds:4.1f} s",
+                    f"{name:14} {hosts:3} hosts {plan.step_ms:8.3f} ms,",
+                    f"gap {plan.gap:5.1%}, {seconds:4.1f} s",
                     gain,
                     flush=True,
                 )
         if found:
             print(
-                f"{name}: median gap {statistics.median(found):.1%}, range {min(found):.1%} to {max(found):.1%}"
+                f"{name}: median gap {statistics.median(found):.1%},",
+                f"range {min(found):.1%} to {max(found):.1%}",
             )
 
 
@@ -77,7 +79,8 @@ def speed(args):
     for name, hosts, repeats in cases:
         times = [planned(load(name), "h100", hosts)[1] for _ in range(repeats)]
         print(
-            f"{name:16} {8 * hosts:5} ranks: median {statistics.median(times):.2f} s, range {min(times):.2f} to {max(times):.2f}"
+            f"{name:16} {8 * hosts:5} ranks: median {statistics.median(times):.2f} s,",
+            f"range {min(times):.2f} to {max(times):.2f}",
         )
 
 

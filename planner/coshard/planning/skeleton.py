@@ -16,7 +16,7 @@ from coshard.arrays import Floats, Ints, starts_of
 from coshard.cost.loads import Load
 from coshard.cost.shards import Band, Shards, travel_flags
 from coshard.cost.timeline import Stream
-from coshard.cost.traffic import demand
+from coshard.cost.traffic import Demand, demand
 from coshard.placement.layout import ExchangeName
 from coshard.plan.estimate import CostModel
 from coshard.schedule.exchanges import exchange_of
@@ -85,6 +85,7 @@ class Skeleton:
             variants,
             model.target_of(table),
         )
+        self._exchanges = list(dict.fromkeys(variant.exchange for variant in variants))
         self._runs: dict[object, _Runs] = {}
         self._bands: list[list[Band]] = []
         runs, times, distinct = [], [], []
@@ -202,14 +203,21 @@ class Skeleton:
         )
 
     def _runs_of(self, variant: Variant) -> _Runs:
+        """The runs are the same under every exchange, so they are found once for all."""
         recipe, table = variant.recipe, self._table
-        key = recipe.row_axes, recipe.interleaved, recipe.copies, recipe.span, variant.exchange
+        key = recipe.row_axes, recipe.interleaved, recipe.copies, recipe.span
         if key not in self._runs:
             rows, served = table.num_embeddings, self._model.machine.world_size / recipe.copies
-            exchange, batch_size = exchange_of(table, variant.exchange), self._model.formulas.batch_size
-            by_part = np.array(demand(table, range(rows), recipe.cuts(rows), exchange, batch_size, served))
-            self._runs[key] = _in_runs(by_part, recipe.copies, recipe.span)
-        return self._runs[key]
+            cuts, batch_size = recipe.cuts(rows), self._model.formulas.batch_size
+            exchanges = (exchange_of(table, name) for name in self._exchanges)
+            by_part = [
+                field
+                for each in exchanges
+                for field in demand(table, range(rows), cuts, each, batch_size, served)
+            ]
+            self._runs[key] = _in_runs(np.array(by_part), recipe.copies, recipe.span)
+        runs, first = self._runs[key], self._exchanges.index(variant.exchange) * len(Demand._fields)
+        return _Runs(runs.demand[first : first + len(Demand._fields)], *runs[1:])
 
 
 def _in_runs(by_part: Floats, copies: int, span: int) -> _Runs:

@@ -21,12 +21,14 @@ Progress = Callable[[str], None]
 
 # Work is counted in updates of one rank's load. A core does about 150 million a second.
 _WORK_PER_ITEM = 500_000
-_LEAST_WORK, _MOST_WORK = 3_000_000, 700_000_000
+_LEAST_WORK, _MOST_WORK = 3_000_000, 600_000_000
 # The relaxation's own count of work is worth this many of those.
 _COST_OF_RELAXING = 25
 # A run is at least this long for each item, on 8 ranks.
 _RUN_PER_ITEM = 70_000
-_FEWEST_RUNS, _MOST_RUNS = 3, 48
+_FEWEST_RUNS, _MANY_RUNS, _MOST_RUNS = 3, 16, 48
+_HEATS = (1.0, 0.8, 0.6)
+_WIDE_GAP, _MORE_ROUNDS = 0.08, 3
 # A gap this small is far below the error of any cost model.
 _CLOSE_ENOUGH = 0.002
 # Cutting every table in two has to gain this share of the step, even before the plan is simplified.
@@ -76,6 +78,9 @@ def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = Fa
         return Solution(_tightest(problem, 0 if until_it_fits else work / 8), False, np.inf, np.inf, np.inf)
     search = _Search(problem, tree, work, progress)
     quickest = search.quickest(until_it_fits)
+    if quickest.overflow and not until_it_fits:
+        progress("looking for a proof that nothing fits")
+        tree.grow(_MOST_WORK / 8 / _COST_OF_RELAXING)
     if quickest.overflow or until_it_fits:
         return Solution(quickest.choices, not quickest.overflow, np.inf, np.inf, tree.quickest.ms)
     progress("simplifying")
@@ -120,38 +125,45 @@ class _Search:
         return useful
 
     def quickest(self, until_it_fits: bool) -> Outcome:
-        """Plans lie in many valleys.
+        best = self._best_of_many(self._work, until_it_fits)
+        for _ in range(_ATTEMPTS_TO_FIT):
+            if best.overflow:
+                self._progress("looking for a plan that fits")
+                best = min(best, self._improved(best, self._problem.fits, self._work / 3, 0.8), key=_rank)
+        if best.overflow or until_it_fits:
+            return best
+        # A wide gap is worth more work, if there is enough for many runs.
+        for _ in range(_MORE_ROUNDS * (self._runs(self._work) >= _MANY_RUNS)):
+            if best.timeline.device_ms > self._tree.quickest.ms * (1 + _WIDE_GAP):
+                best = min(best, self._best_of_many(self._work, False), key=_rank)
+        best, allowed = self._without_overheads(best, self.useful(best))
+        return min(best, self._improved(best, allowed, self._work / 8, 0.5), key=_rank)
 
-        So there are runs from several starts, and then from the best results.
+    def _runs(self, work: float) -> int:
+        length = _RUN_PER_ITEM * self.annealer.items * np.sqrt(self._problem.world_size / 8)
+        return int(np.clip(work / length, _FEWEST_RUNS, _MOST_RUNS))
+
+    def _best_of_many(self, work: float, until_it_fits: bool) -> Outcome:
+        """Plans lie in many valleys, so there are runs from several starts, and then from the best
+        results.
         """
-        problem = self._problem
-        length = _RUN_PER_ITEM * self.annealer.items * np.sqrt(problem.world_size / 8)
-        runs = int(np.clip(self._work / length, _FEWEST_RUNS, _MOST_RUNS))
-        leaves = self._tree.quickest_few(max(1, runs // 3))
-        starts = [self.annealer.pack(_rounded(problem, leaf.relaxed), leaf.relaxed.tops) for leaf in leaves]
-        found: list[Outcome] = []
+        runs, found = self._runs(work), list[Outcome]()
+        leaves = self._tree.quickest_few(runs // 3)
+        starts = [
+            self.annealer.pack(_rounded(self._problem, leaf.relaxed), leaf.relaxed.tops) for leaf in leaves
+        ]
         enough_ms = np.inf if until_it_fits else self._tree.quickest.ms * (1 + _CLOSE_ENOUGH)
         for run in range(runs):
             if found and _rank(found[0]) <= (0, enough_ms, np.inf):
                 break
-            self._progress(
-                f"annealing, run {run + 1} of {runs}"
-                + (f", at {found[0].timeline.step_ms:.4g} ms" if found else "")
-            )
+            so_far = f", at {found[0].timeline.step_ms:.4g} ms" if found else ""
+            self._progress(f"annealing, run {run + 1} of {runs}{so_far}")
             # The field narrows from all results to the best one, and a run's result takes its start's place.
-            is_fresh, at = run < max(1, runs // 3), run % max(1, min(len(found), (runs - run) // 4))
-            start, heat = starts[run % len(starts)] if is_fresh else found.pop(at), (1.0, 0.8, 0.6)[run % 3]
-            result = self._improved(start, self.useful(found[0] if found else start), self._work / runs, heat)
+            is_fresh, at = run < runs // 3, run % max(1, min(len(found), (runs - run) // 4))
+            start, heat = starts[run % len(starts)] if is_fresh else found.pop(at), _HEATS[run % len(_HEATS)]
+            result = self._improved(start, self.useful(found[0] if found else start), work / runs, heat)
             found = sorted([*found, min(start, result, key=_rank)], key=_rank)
-        best = found[0]
-        for _ in range(_ATTEMPTS_TO_FIT):
-            if best.overflow:
-                self._progress("looking for a plan that fits")
-                best = min(best, self._improved(best, problem.fits, self._work / 3, 0.8), key=_rank)
-        if best.overflow or until_it_fits:
-            return best
-        best, allowed = self._without_overheads(best, self.useful(best))
-        return min(best, self._improved(best, allowed, self._work / 8, 0.5), key=_rank)
+        return found[0]
 
     def _without_overheads(self, best: Outcome, allowed: Mask) -> tuple[Outcome, Mask]:
         """Annealing does not see what is paid once for all tables, so each such cost is tried without."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from math import prod
@@ -82,11 +82,15 @@ class Spread:
     rows_by_chance: Floats
     scale: Floats | float
     chance: Floats
+    _distinct: dict[float, Floats] = field(default_factory=dict)
 
     def distinct(self, lookups: float) -> Floats:
         """The expected number of distinct rows of each part among `lookups` draws from the table."""
-        seen = -np.expm1(lookups * np.log1p(-np.minimum(self.chance, 1 - 1e-15)))
-        return np.minimum((self.rows_by_chance * seen).sum(axis=1) * self.scale, lookups * self.share)
+        if lookups not in self._distinct:
+            seen = -np.expm1(lookups * np.log1p(-np.minimum(self.chance, 1 - 1e-15)))
+            expected = (self.rows_by_chance * seen).sum(axis=1) * self.scale
+            self._distinct[lookups] = np.minimum(expected, lookups * self.share)
+        return self._distinct[lookups]
 
 
 @lru_cache(maxsize=256)
@@ -102,6 +106,7 @@ def by_frequency(access: Access | None, table_rows: int) -> Steps:
     return Steps(edges, weight / (weight @ np.diff(edges)))
 
 
+@lru_cache(maxsize=256)
 def by_position(access: Access | None, table_rows: int) -> Steps:
     """The distribution in the order of the table's rows."""
     if access is None or access.sorted_by_frequency:

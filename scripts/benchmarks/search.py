@@ -52,7 +52,8 @@ def gaps(args):
     ):
         found = []
         for hosts in map(int, args.hosts.split(",")):
-            plan, seconds = planned(load(name), "h100", hosts, args.target)
+            workload = load(name) if args.target == "coshard" else load(name).replace(exchange_dtype="fp32")
+            plan, seconds = planned(workload, "h100", hosts, args.target)
             if plan:
                 found.append(plan.gap)
                 gain = f"runner-up {best_single_change(plan):.1%} quicker" if args.explain else ""

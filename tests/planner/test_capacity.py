@@ -168,3 +168,13 @@ def test_reports_on_8192_ranks_fold_those_that_are_alike():
     assert "0-511 (512 ranks)" in shown
     assert max(shown.count("\n"), compared.count("\n")) < 40
     assert len(render_page(old)) < 40_000
+
+
+def test_a_table_larger_than_a_device_may_be_quicker_in_host_memory():
+    """Stock sharders cut a table over all ranks or over one host.
+
+    Only host memory lets this one stay on one.
+    """
+    workload = Workload(batch_size=4096, optimizer="rowwise_adagrad", tables=[table("a", 15 * 10**8)])
+    plan = make_plan(workload, Cluster([Topology(8, "cuda")] * 8), hardware="h100", target="torchrec")
+    assert plan.layouts["a"].regions[0].host_cache is not None

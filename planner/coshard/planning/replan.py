@@ -94,6 +94,10 @@ def replan(
         and modest[-1].plan.step_ms <= fresh.step_ms * (1 + _TOLERANCE_FOR_A_MODEST_MOVE)
     ):
         affordable = modest
+        if modest[-1].plan.step_ms > limit_ms:
+            limit_ms = min(
+                modest[-1].plan.step_ms * (1 + tolerance), fresh.step_ms * (1 + _TOLERANCE_FOR_A_MODEST_MOVE)
+            )
     chosen = next((offer for offer in affordable if offer.plan.step_ms <= limit_ms), affordable[-1])
     quicker = [chosen]
     for offer in offers:

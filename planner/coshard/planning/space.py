@@ -18,7 +18,8 @@ from coshard.workload.model import Table
 # A table below this share of one rank's work, and of its memory, is too small to be worth splitting.
 _SMALL = 0.005
 # Host memory is looked at from this fill of device memory on, or when nothing else fits. The smallest
-# tables, up to this share of device memory, stay there.
+# tables, up to this share of device memory, stay there. A table that is larger than a device is always
+# offered host memory, which can be quicker than being cut as finely as device memory demands.
 _NEARLY_FULL = 0.9
 _NOT_WORTH_SPILLING = 0.02
 # Each collection has resources of its own, which the search cannot afford for very many.
@@ -73,7 +74,7 @@ def _scopes(plan: Plan, groups: list[list[Table]]) -> list[Scope]:
     large = (work > _SMALL * work.sum() / plan.world_size) | (size > _SMALL * room.min())
     by_size = np.sort(size)
     too_small = by_size[np.cumsum(by_size) <= _NOT_WORTH_SPILLING * room.sum()].max(initial=0)
-    spill = (size >= too_small) & (size.sum() > _NEARLY_FULL * room.sum())
+    spill = (size >= too_small) & (size.sum() > _NEARLY_FULL * room.sum()) | (size > room.min())
     return [
         Scope(bool(is_large) or any(table.constraints.layouts for table in group), bool(may_spill))
         for group, is_large, may_spill in zip(groups, large, spill, strict=True)

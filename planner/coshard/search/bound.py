@@ -12,7 +12,7 @@ from coshard.search.problem import Problem
 from coshard.search.relaxation import Cap, Node, Relaxation, Relaxed
 
 # A split must promise this share of the step.
-_NOTICEABLE = 0.002
+_NOTICEABLE = 0.0005
 _USED = 1e-4
 _MOST_IN_A_CROWD = 4
 _MOST_SIZES = 48

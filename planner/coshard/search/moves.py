@@ -38,6 +38,7 @@ _WALL = 20.0
 # Among equally quick plans, this favours room on the fullest device: a whole device is worth this much time.
 _LEVELLING = 0.002
 _WORK_OF_A_MOVE = 60
+_MANY_SLOTS = 20_000
 
 
 class Goal(NamedTuple):
@@ -254,7 +255,9 @@ def _anneal(
             _take_aim(board)
             # Keeping a state copies it, so a large one is looked at less often.
             if board.gauges[WORK] >= next_look:
-                next_look = board.gauges[WORK] + len(board.bins) / 8
+                next_look = board.gauges[WORK] + len(board.bins) * (
+                    4 if len(board.bins) > _MANY_SLOTS else 1 / 8
+                )
                 _keep_if_best(scale, board, judged_by, kept)
     _keep_if_best(scale, board, judged_by, kept)
 

@@ -198,7 +198,7 @@ class Relaxation:
             tops,
             headroom,
             values[self._tolls],
-            prices * self.unit,
+            (prices + np.array([max(-duals[self._device_row], 0), 0])) * self.unit,
             underpriced,
         )
 
@@ -236,7 +236,7 @@ class Relaxation:
         is_needed = self._problem.by_kind(np.maximum, self._own) > 0
         is_needed[np.argsort(-self._least, kind="stable")[_MOST_KINDS_WITH_ROWS:], 1:] = False
         cells = [{floor: 1.0, top: -1.0} for floor, top in zip(self._floors, self._tops, strict=True)]
-        self._row({self._tops[-1]: 1, self._lacks[-1]: -1}, most=1, least=1)
+        self._device_row = self._row({self._tops[-1]: 1, self._lacks[-1]: -1}, most=1, least=1)
         self._rise_rows = [self._row(each) for each in cells]
         cells += [{toll: -1.0} for toll in self._tolls]
         self._own_rows = np.full(is_needed.shape, _NO_ROW)

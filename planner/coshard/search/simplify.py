@@ -12,6 +12,8 @@ from coshard.search.moves import Goal
 # The step may grow by this share. It is just under 1%, and far under the error of any cost model.
 SLACK = 0.009
 _MOST_TRIES = 12
+# A kind or a width that more items have than this is not worth trying without.
+_MOST_USERS = 200
 # The price of clutter rises from the first to the second, so that the trades that cost least time come first.
 _PRICES = (0.002, 0.02)
 
@@ -28,7 +30,7 @@ class Simplifier:
         looks = [
             at for at in np.argsort(users, kind="stable") if not isinstance(problem.traits[at], Overhead)
         ]
-        tries = 0
+        looks, tries = [at for at in looks if users[at] <= _MOST_USERS], 0
         for trait in looks:
             without = self._with_nothing_new(best) & ~problem.has_trait[:, trait]
             if (

@@ -5,6 +5,7 @@ import logging
 
 import torch
 
+import coshard
 import coshard_torch.training.comparison
 import coshard_torch.training.loop  # noqa: F401
 from coshard_torch.backends.numba import NUMBA
@@ -16,5 +17,8 @@ logging.disable(logging.WARNING)
 # Otherwise every rank would compile or load the kernels for itself.
 for seed in range(6):
     run_trial(random_case(seed), NUMBA, torch.device("cpu"))
+coshard.make_plan(
+    coshard.Workload(batch_size=1, tables=[{"name": "t", "num_embeddings": 9, "embedding_dim": 4}]), "cpu"
+)
 # Otherwise each rank would scan all that was imported whenever it collects garbage, and copy its pages.
 gc.freeze()

@@ -135,7 +135,12 @@ class _Search:
         # A wide gap is worth more work, if there is enough for many runs.
         for _ in range(_MORE_ROUNDS * (self._runs(self._work) >= _MANY_RUNS)):
             if best.timeline.device_ms > self._tree.quickest.ms * (1 + _WIDE_GAP):
-                best = min(best, self._best_of_many(self._work, False), key=_rank)
+                # The relaxation's quickest part may have been a false lead, which more splits would expose.
+                self._tree.grow(self._work / 2 / _COST_OF_RELAXING)
+                self.annealer = Annealer(self._problem, self._tree.guide())
+                best = min(
+                    self.annealer.judge(best.choices), self._best_of_many(self._work, False), key=_rank
+                )
         best, allowed = self._without_overheads(best, self.useful(best))
         return min(best, self._improved(best, allowed, self._work / 8, 0.5), key=_rank)
 

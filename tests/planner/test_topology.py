@@ -118,3 +118,15 @@ def test_a_files_npu_is_locked_too(tmp_path):
     (tmp_path / "npu.yaml").write_text("compute_device: npu\nhbm_cap: 64 GiB\n")
     with pytest.raises(InputError, match=r"npu\.yaml: hbm_cap must be None on npu"):
         read_topology(tmp_path / "npu.yaml")
+
+
+def test_explicit_arguments_scale_a_presets_measured_rates():
+    def rates(**arguments):
+        return resolve(Topology(8, "cuda", **arguments), HardwareProfile.preset("h100")).rates
+
+    plain, slow_backward, slow_memory = rates(), rates(bwd_compute_multiplier=4), rates(hbm_mem_bw=3.35e9 / 2)
+    assert (slow_backward.lookup_byte, slow_backward.update_id["sgd"]) == (
+        plain.lookup_byte,
+        2 * plain.update_id["sgd"],
+    )
+    assert slow_memory.lookup_byte == pytest.approx(2 * plain.lookup_byte)

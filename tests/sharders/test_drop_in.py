@@ -435,3 +435,23 @@ def test_a_layout_that_stock_sharders_get_wrong_is_never_handed_to_them(chosen, 
     plan = plan_of([TABLES[0] | {"pooling": pooling}], [chosen], 4, 2)
     with pytest.raises(coshard.InputError, match=reason):
         coshard_torch.sharding_plan(plan, Model(shapes={"a": SHAPES["a"]}), get_default_sharders())
+
+
+def test_a_stock_plan_for_pods_is_refused_in_a_job_that_has_none(monkeypatch):
+    table = {
+        "name": "t",
+        "num_embeddings": 99,
+        "embedding_dim": 8,
+        "constraints": {"layouts": "table_row_wise"},
+    }
+    cluster = coshard.Cluster([coshard.Topology(2, "cuda")] * 4, pod_size=2)
+    plan = coshard.make_plan(coshard.Workload(batch_size=8, tables=[table]), cluster, target="torchrec")
+    model = meta_model(plan.workload)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    with pytest.raises(coshard.InputError, match="TOPOLOGY_DOMAIN_MULTIPLE=2"):
+        coshard_torch.sharding_plan(plan, model)
+    monkeypatch.setenv("TOPOLOGY_DOMAIN_MULTIPLE", "2")
+    assert [each["t"].ranks for each in coshard_torch.sharding_plan(plan, model).plan.values()] in (
+        [[0, 1, 2, 3]],
+        [[4, 5, 6, 7]],
+    )

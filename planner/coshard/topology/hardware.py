@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Literal, Self, get_args
 
@@ -97,8 +98,10 @@ class Rates(Model):
             copy_byte=2 * byte,
         )
 
-    def scaled(self, factor: float) -> Rates:
-        """The rates of a device that takes `factor` times as long over the same work."""
+    def scaled(self, factor: float, only: Collection[str] | None = None) -> Rates:
+        """The rates of a device that takes `factor` times as long over all work, or over the kinds in
+        `only`.
+        """
 
         def times(rate: float) -> float:
             return float(f"{rate * factor:.4g}")
@@ -110,7 +113,7 @@ class Rates(Model):
                 else times(rate)
                 for name, rate in self
             }
-            | {"cache_bytes": self.cache_bytes}
+            | {name: rate for name, rate in self if name == "cache_bytes" or (only and name not in only)}
         )
 
 

@@ -23,6 +23,8 @@ _KERNEL_LIMITS: dict[str, dict[str, Any]] = {
     "npu": {"width_multiple": 8, "max_width": 4096},
 }
 _DEFAULTS = CAPACITIES | {name: float(v) for name, v in OPTIONAL_ARGUMENTS.items() if isinstance(v, float)}
+# A profile's rates are taken to be for the default `bwd_compute_multiplier`. Another one scales these.
+_BACKWARD_RATES = ("update_id", "update_byte", "gradient_byte", "replica_id", "replica_byte")
 
 
 def resolve(topology: Topology | Cluster, profile: HardwareProfile | None = None) -> Machine:
@@ -87,6 +89,11 @@ def settle(
         more["all_reduce"] = _points(profile.sweeps, profile.sweeps.all_reduce, 2, machine)
     if profile.rates and profile.hbm_mem_bw and "hbm_mem_bw" in stated and not machine.on_cpu:
         more["rates"] = profile.rates.scaled(profile.hbm_mem_bw / machine.hbm_mem_bw)
+    if (
+        profile.rates
+        and (slower := machine.bwd_compute_multiplier / _DEFAULTS["bwd_compute_multiplier"]) != 1
+    ):
+        more["rates"] = more.get("rates", profile.rates).scaled(slower, only=_BACKWARD_RATES)
     return machine.model_copy(update=more)
 
 

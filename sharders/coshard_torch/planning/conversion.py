@@ -6,7 +6,9 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
+from torchrec.distributed.comm import get_topology_domain_multiple
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import (
     CacheParams,
@@ -155,6 +157,12 @@ def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints:
 def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
     machine = plan.machine
     stock = TORCHREC.sharding(plan.tables[name], plan.layouts[name], machine)
+    is_by_pod = stock.sharding_type in ("table_row_wise", "grid_shard") and machine.pod_size > 1
+    if is_by_pod and dist.is_initialized() and (get_topology_domain_multiple() or 1) != machine.pod_size:
+        raise InputError(
+            f"table {name!r} is cut over a pod of {machine.pod_size} hosts, and stock sharders would group "
+            f"ranks otherwise; set TOPOLOGY_DOMAIN_MULTIPLE={machine.pod_size}, or plan again with pod_size 1"
+        )
     cache = copy.copy(getattr(wanted, "cache_params", None))
     if stock.cache_load_factor is not None:
         cache = cache or CacheParams()

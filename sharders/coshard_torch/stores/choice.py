@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import cast
 
@@ -45,7 +46,8 @@ def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:
     widest, odd = shape.stacks[0].width, [stack.width for stack in shape.stacks if stack.width % 4]
     obstacles = {
         f"it does not run on {device.type}": device.type not in ("cpu", "cuda"),
-        "it is not installed": find_spec("fbgemm_gpu") is None,
+        "it is not installed": _fbgemm_build() is None,
+        "its CPU build is installed": not on_cpu and _fbgemm_build() == "cpu",
         f"the width {max(odd, default=0)} is not a multiple of 4": bool(odd),
         f"the width {widest} is over {_MOST_GPU_WIDTH}": not on_cpu and widest > _MOST_GPU_WIDTH,
         f"it takes at most {_MOST_CPU_ROWS:,} rows on CPU": on_cpu and shape.rows > _MOST_CPU_ROWS,
@@ -53,3 +55,7 @@ def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:
         "it ignores weight decay on CPU": on_cpu and optimizer.weight_decay != 0,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def _fbgemm_build() -> str | None:
+    return import_module("fbgemm_gpu").__variant__ if find_spec("fbgemm_gpu") else None

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from importlib import metadata
 
 # For each release of torch, the release of torchrec and fbgemm that is built against it.
-MATCHING = {"2.13": "1.8", "2.14": "1.9"}
+MATCHING = {"2.10": "1.5", "2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
+# What is installed where there is no torch, or one that is not supported.
+_DEFAULT_TORCH = "2.13"
 _CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
 _PACKAGES = ("torch", "torchrec", _CUDA_FBGEMM, _CPU_FBGEMM)
 # torchrec's other requirements, which installing it with --no-deps leaves out, and the CPU back end's.
@@ -65,7 +67,7 @@ def faults(versions: Mapping[str, str], has_driver: bool) -> Iterator[str]:
     if "torch" not in versions:
         return
     if (wanted := MATCHING.get(_release(versions["torch"]))) is None:
-        yield f"torch {versions['torch']} is not supported; Coshard runs on torch {' and '.join(MATCHING)}"
+        yield f"torch {versions['torch']} is not supported; Coshard runs on torch {', '.join(MATCHING)}"
         return
     for name in ("torchrec", *builds):
         if name in versions and _release(versions[name]) != wanted:
@@ -92,8 +94,8 @@ def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:
 def remedy(versions: Mapping[str, str], has_driver: bool) -> list[list[str]]:
     """The commands that leave a matching set, keeping the installed torch if it is supported."""
     pip, torch = [sys.executable, "-m", "pip"], _release(versions.get("torch", ""))
-    new_torch = [] if torch in MATCHING else [f"torch=={min(MATCHING)}.0"]
-    release = MATCHING.get(torch, MATCHING[min(MATCHING)])
+    new_torch = [] if torch in MATCHING else [f"torch=={_DEFAULT_TORCH}.0"]
+    release = MATCHING.get(torch, MATCHING[_DEFAULT_TORCH])
     build = _suitable_build({} if new_torch else versions, has_driver)
     stale = [name for name in (_CUDA_FBGEMM, _CPU_FBGEMM) if name in versions]
     return [

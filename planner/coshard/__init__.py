@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from coshard.placement.mesh import Mesh, Partial, Replicate, Shard
     from coshard.placement.reshape import reshape_placements
     from coshard.placement.rule import local_ranges
+    from coshard.profile.ids import id_rows
     from coshard.review.diff import diff_plans
     from coshard.topology.hardware import HardwareProfile
     from coshard.topology.topology import Cluster, Topology
@@ -29,6 +30,7 @@ __all__ = [
     "Topology",
     "Workload",
     "diff_plans",
+    "id_rows",
     "local_ranges",
     "make_plan",
     "reshape_placements",
@@ -40,6 +42,7 @@ _MODULES = {
     "placement.mesh": ("Mesh", "Partial", "Replicate", "Shard"),
     "placement.reshape": ("reshape_placements",),
     "placement.rule": ("local_ranges",),
+    "profile.ids": ("id_rows",),
     "api": ("Plan", "make_plan"),
     "review.diff": ("diff_plans",),
     "topology.hardware": ("HardwareProfile",),

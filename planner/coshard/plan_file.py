@@ -14,6 +14,7 @@ from coshard.files.schema import NUMBER, WHOLE, Flag, Model, suggest, validate
 from coshard.files.text import StrPath
 from coshard.plan.layout_data import LayoutData
 from coshard.plan.model import Plan, digest_of
+from coshard.targets.stated import shard_ranks
 from coshard.topology.machine import Machine
 from coshard.workload.model import ExchangeDtypeField, TargetField, Workload
 
@@ -97,6 +98,8 @@ def parse_plan(document: Document) -> Plan:
                 raise InputError("missing; every table needs a layout")
             layouts[name] = file.decisions.tables[name].layout()
             layouts[name].check(tables[name].shape, machine.world_size, tables[name].pooled)
+            if tables[name].options or layouts[name].option is not None:
+                shard_ranks(tables[name], layouts[name])
         except InputError as error:
             raise CoverError(f"{origin}: {format_place(('decisions', 'tables', name))}: {error}") from None
     inputs, bound = file.inputs, file.estimates.lower_bound_ms

@@ -65,7 +65,7 @@ def size(
     for name, described in {name: read_topology(name) for name in names}.items():
         sizer = Sizer(tables, name, described, target.value, say)
         sizings += sizer.at(counts) if counts else sizer.search(speed)
-    sizings = judged(sizings, speed, prices)
+    sizings = judged(sizings, speed, prices, tables.inference)
     if as_json:
         emit_json([asdict(sizing) for sizing in sizings])
     else:

@@ -41,12 +41,12 @@ def traffic_matrix(
                 summed.setdefault(strip.columns, np.zeros(sent.shape, dtype=bool))[relays, readers] = True
             else:
                 both_ways[holders, readers] += asked.vectors[present, None] * vector_bytes
-            if strip.copies > 1:
+            if strip.copies > 1 and not table.inference:
                 _add_replica_sums(sent, strip, asked.rows * gradient_bytes(table, len(strip.columns)))
         for columns, has_sum in summed.items():
             both_ways += has_sum * bags * len(columns) * exchange_bytes
             sent += has_sum.T * COUNTS.itemsize * len(table.pooling_factors)
-    sent += both_ways + both_ways.T
+    sent += both_ways + both_ways.T * (not any(table.inference for table in tables.values()))
     np.fill_diagonal(sent, 0)
     return sent
 

@@ -44,10 +44,12 @@ class NativeFormulas:
     def price(self, table: Table, shards: Shards) -> Priced:
         priced = Priced.zeros(shards)
         self._add_storage(priced.held, table, shards)
-        self._add_kernels(priced.held, table, shards)
+        self._add_lookups(priced.held, table, shards)
         self._add_exchanges(priced, table, shards)
         self._add_asking(priced.asked, table, shards)
-        self._add_copies(priced.held, table, shards)
+        if not table.inference:
+            self._add_updates(priced.held, table, shards)
+            self._add_copies(priced.held, table, shards)
         if not self.machine.on_cpu and shards.in_host.any():
             self._move_to_host(priced.held, table, shards)
         add_growth(priced.held, table)
@@ -57,35 +59,43 @@ class NativeFormulas:
         return priced
 
     def _add_storage(self, held: Floats, table: Table, shards: Shards) -> None:
-        held[Load.WEIGHTS] = shards.rows * shards.width * table.value_bytes
+        held[Load.WEIGHTS] = shards.rows * table.weight_bytes(shards.width)
         held[Load.STATE] = shards.rows * table.state_bytes(shards.width)
 
-    def _add_kernels(self, held: Floats, table: Table, shards: Shards) -> None:
-        rates, optimizer = self.machine.work_rates, table.optimizer or "sgd"
-        served = 1 + shards.near + shards.far
+    def _add_lookups(self, held: Floats, table: Table, shards: Shards) -> None:
+        rates, served = self.machine.work_rates, shards.served
         ids, vectors, read = served * shards.ids, served * shards.vectors, self._read_bytes(table, shards)
         vector_bytes, stored = vectors * 4 * shards.width, held[Load.WEIGHTS]
         uncached = shards.touched * read * stored / np.maximum(stored + rates.cache_bytes, 1)
         held[Load.UNPACKING] = ids * rates.route_id
         held[Load.LOOKUP] = ids * (rates.lookup_id + read * rates.lookup_byte) + uncached * rates.miss_byte
         held[Load.LOOKUP] += vector_bytes * rates.write_byte
+        requests = ids * _HELD_BYTES_PER_ID + vectors * _BYTES_PER_BAG
+        # What a holder looks up for itself is counted among what it receives.
+        held[Load.BUFFERS] = (
+            requests * BATCHES_IN_FLIGHT[self.pipeline] + vector_bytes * (served - 1) / served
+        )
+
+    def _add_updates(self, held: Floats, table: Table, shards: Shards) -> None:
+        rates, optimizer = self.machine.work_rates, table.optimizer or "sgd"
+        ids, read = shards.served * shards.ids, self._read_bytes(table, shards)
         each_row = rates.row_update[optimizer] + table.row_bytes(shards.width) * rates.row_byte[optimizer]
-        held[Load.UPDATE] = vector_bytes * rates.gradient_byte + np.where(
-            shards.copies == 1,
-            ids * (rates.update_id[optimizer] + read * rates.update_byte[optimizer])
-            + shards.touched * each_row,
-            ids * (rates.replica_id + read * rates.replica_byte),
+        held[Load.UPDATE] = (
+            shards.served * shards.vectors * 4 * shards.width * rates.gradient_byte
+            + np.where(
+                shards.copies == 1,
+                ids * (rates.update_id[optimizer] + read * rates.update_byte[optimizer])
+                + shards.touched * each_row,
+                ids * (rates.replica_id + read * rates.replica_byte),
+            )
         )
         if table.weighted:
             held[Load.UPDATE] *= self.machine.weighted_feature_bwd_compute_multiplier
-        requests = ids * _HELD_BYTES_PER_ID + vectors * _BYTES_PER_BAG
-        held[Load.BUFFERS] = requests * BATCHES_IN_FLIGHT[self.pipeline] + ids * _SORTING_BYTES_PER_ID
-        # What a holder looks up for itself is counted among what it receives.
-        held[Load.BUFFERS] += vector_bytes * (served - 1) / served
+        held[Load.BUFFERS] += ids * _SORTING_BYTES_PER_ID
 
     def _add_exchanges(self, priced: Priced, table: Table, shards: Shards) -> None:
         held, near_bw, far_bw = priced.held, self.network.near.bandwidth, self.network.far.bandwidth
-        pod_ranks, served = self.machine.pod_ranks, 1 + shards.near + shards.far
+        pod_ranks, served = self.machine.pod_ranks, shards.served
         is_relayed, sent = shards.relays > 0, shards.vectors * shards.width * self.exchange_bytes
         held[Load.IDS_NEAR] = shards.id_bytes * shards.near / near_bw
         held[Load.IDS_FAR] = shards.id_bytes * shards.far / far_bw
@@ -94,7 +104,7 @@ class NativeFormulas:
         # Each reader's relay is the rank of this pod that has the reader's place in its own.
         held[Load.RELAY] = is_relayed * sent * served * (pod_ranks - 1) / pod_ranks / near_bw
         summed = is_relayed * served * shards.vectors * 4 * shards.width
-        held[Load.ASSEMBLY] = 2 * summed * self.machine.work_rates.gather_byte
+        held[Load.ASSEMBLY] = _passes(table) * summed * self.machine.work_rates.gather_byte
         sums = is_relayed * outputs_of(table, self.batch_size) * shards.width * shards.far / pod_ranks
         priced.relayed[Load.VECTORS_FAR] = sums * self.exchange_bytes / far_bw
         priced.relayed[Load.BUFFERS] = 2 * 4 * sums
@@ -130,8 +140,7 @@ class NativeFormulas:
         gathered = np.where(shards.merges_repeats, ids, received)
         gathering = gathered * (rates.gather_vector + vector_bytes * rates.pool_byte)
         gathering += vector_bytes * (received * rates.copy_byte + outputs * rates.gather_byte)
-        # Once for the output, and once for its gradient.
-        asked[Load.ASSEMBLY] = 2 * np.where(shards.gathers, gathering, copying)
+        asked[Load.ASSEMBLY] = _passes(table) * np.where(shards.gathers, gathering, copying)
 
     def _add_copies(self, held: Floats, table: Table, shards: Shards) -> None:
         """Copies on all ranks share an all-reduce. Others send each other a slice, and then its sum."""
@@ -154,9 +163,9 @@ class NativeFormulas:
         state = (table.optimizer != "rowwise_adagrad") * table.state_bytes(shards.width)
         held[Load.HOST] = in_host * (held[Load.WEIGHTS] + shards.rows * state)
         held[Load.STATE] -= in_host * shards.rows * state
-        held[Load.WEIGHTS, in_host] = cache_bytes(shards, shards.width * table.value_bytes)[in_host]
+        held[Load.WEIGHTS, in_host] = cache_bytes(shards, table.weight_bytes(shards.width))[in_host]
 
-        ids, read = (1 + shards.near + shards.far) * shards.ids, self._read_bytes(table, shards)
+        ids, read = shards.served * shards.ids, self._read_bytes(table, shards)
         misses = ids * (
             1
             - by_frequency(table.access, table.num_embeddings).mass_below(
@@ -164,11 +173,21 @@ class NativeFormulas:
             )
         )
         fetched = np.minimum(misses, shards.touched * (1 - shards.cached)) * read / bandwidth
-        # Filling the cache also writes back the rows that it evicts.
-        held[Load.CACHE_FILL] = is_cached * (2 * fetched + shards.touched * self.machine.work_rates.cache_row)
+        # In training, filling the cache also writes back the rows that it evicts.
+        held[Load.CACHE_FILL] = is_cached * (
+            _passes(table) * fetched + shards.touched * self.machine.work_rates.cache_row
+        )
         held[Load.LOOKUP] += (in_host & ~is_cached) * fetched
-        held[Load.UPDATE] += (in_host & ~is_cached) * fetched + in_host * shards.touched * state / bandwidth
+        if not table.inference:
+            held[Load.UPDATE] += (
+                in_host & ~is_cached
+            ) * fetched + in_host * shards.touched * state / bandwidth
         held[Load.BUFFERS] += prefetch_bytes(shards, ids, self.pipeline)
 
     def _read_bytes(self, table: Table, shards: Shards) -> Floats:
-        return np.maximum(shards.width * table.value_bytes, _LEAST_READ_BYTES[self.machine.on_cpu])
+        return np.maximum(table.weight_bytes(shards.width), _LEAST_READ_BYTES[self.machine.on_cpu])
+
+
+def _passes(table: Table) -> int:
+    """Forward, and in training also backward."""
+    return 1 if table.inference else 2

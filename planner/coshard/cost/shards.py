@@ -62,6 +62,11 @@ class Shards(NamedTuple):
     sorts: Floats
     gathers: Floats
 
+    @property
+    def served(self) -> Floats:
+        """The ranks that read each shard, its holder among them."""
+        return 1 + self.near + self.far
+
     @classmethod
     def of(cls, demands: Sequence[Floats], bands: Floats) -> Shards:
         """`demands[i]` is `[field of Demand, shard]`, for the band in `bands[i]`."""

@@ -50,21 +50,23 @@ class StockFormulas:
             served * (shards.share if table.access else 1 / shards.parts) * lookups_of(table, self.batch_size)
         )
         bags = served * sum(bags * min(1.0, each) for bags, each in bags_by_feature(table, self.batch_size))
-        output = (bags if table.pooled else ids) * width * table.value_bytes
+        output = (bags if table.pooled else ids) * width * (2 if table.data_type == "fp16" else 4)
 
         speed, has_whole_rows = self._kernel_speed(shards), (shards.parts == 1) & ~is_replicated
         read = np.where(has_whole_rows, np.maximum(width, _LEAST_LOOKUP_WIDTH), width)
-        lookup = (ids * (_ID_BYTES * (1 + table.weighted) + read * table.value_bytes) + output) / speed
+        lookup = (ids * (_ID_BYTES * (1 + table.weighted) + table.weight_bytes(read)) + output) / speed
         penalty = np.where(width >= 64, _HALF_BLOCK_PENALTY, _QUARTER_BLOCK_PENALTY)
         held[Load.LOOKUP] = lookup * np.where(has_whole_rows & (width < 128), penalty, 1)
         backward = machine.bwd_compute_multiplier
         if table.weighted:
             backward = backward * machine.weighted_feature_bwd_compute_multiplier + _WEIGHTED_KERNEL
-        replicated = is_replicated * shards.rows * width * table.value_bytes
+        replicated = is_replicated * shards.rows * table.weight_bytes(width)
         held[Load.UPDATE] = held[Load.LOOKUP] * backward + replicated * _DENSE_OPTIMIZER_PASSES / speed
         held[Load.ALL_REDUCE] = replicated * self._all_reduce_ms_per_byte()
         held[Load.VECTORS_NEAR] = ~is_replicated * output * self._exchange_ms_per_byte(shards)
         held[Load.GRADIENTS] = held[Load.VECTORS_NEAR] + (shards.parts > 1) * output * _BATCHED_COPY / speed
+        if table.inference:
+            held[[Load.UPDATE, Load.ALL_REDUCE, Load.GRADIENTS]] = 0
         buffers = BATCHES_IN_FLIGHT[self.pipeline] * np.ceil(ids * _ID_BYTES) + np.ceil(output)
         held[Load.BUFFERS] = (buffers + prefetch_bytes(shards, ids, self.pipeline)) * (shards.rows > 0)
         self._add_storage(held, table, shards)
@@ -73,7 +75,7 @@ class StockFormulas:
 
     def _add_storage(self, held: Floats, table: Table, shards: Shards) -> None:
         in_host, row_bytes = shards.in_host > 0, table.row_bytes(shards.width)
-        weights = shards.rows * shards.width * table.value_bytes
+        weights = shards.rows * table.weight_bytes(shards.width)
         held[Load.WEIGHTS] = np.where(in_host, cache_bytes(shards, row_bytes), weights)
         held[Load.STATE] = ~in_host * shards.rows * table.state_bytes(shards.width)
         held[Load.HOST] = in_host * shards.rows * row_bytes

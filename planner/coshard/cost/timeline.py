@@ -19,7 +19,7 @@ from coshard.arrays import Floats
 from coshard.cost.loads import DEVICE_MEMORY, Formulas, Load
 from coshard.cost.network import Curve
 from coshard.cost.overheads import Overhead
-from coshard.workload.model import Pipeline
+from coshard.workload.model import Pipeline, Workload
 
 # In the order of a step. `overhead` is a calibration's fixed costs, and `host` is the time for which the
 # devices idle because the host cannot issue the step any faster.
@@ -38,6 +38,7 @@ _COMPUTING = {
 }
 _ON_LINKS = [load for load in Load if Load.IDS_NEAR <= load < Load.WEIGHTS]
 FAR_LOADS = (Load.IDS_FAR, Load.VECTORS_FAR, Load.COPIES_FAR)
+_BACKWARD = ("backward_exchange", "all_reduce")
 _RUN_AHEAD: dict[Pipeline, tuple[str, ...]] = {
     "none": (),
     "sparse_dist": ("routing", "ids_exchange"),
@@ -68,11 +69,9 @@ class Phase(NamedTuple):
 class Clock:
     """Turns the loads of ranks into the time of a step."""
 
-    def __init__(
-        self, formulas: Formulas, streams: Iterable[Stream], dense_ms: float, pipeline: Pipeline
-    ) -> None:
-        self.formulas, self.machine, self.dense_ms = formulas, formulas.machine, dense_ms
-        self._run_ahead = _RUN_AHEAD[pipeline]
+    def __init__(self, formulas: Formulas, streams: Iterable[Stream], workload: Workload) -> None:
+        self.formulas, self.machine, self.dense_ms = formulas, formulas.machine, workload.dense_ms
+        self._run_ahead, self._left_out = _RUN_AHEAD[workload.pipeline], _BACKWARD * workload.inference
         self.curves = [Curve() for _ in _COMPUTING]
         self.load_of_resource = [(loads or (Load.CACHE_FILL,))[-1] for loads in _COMPUTING.values()]
         self.phases = [Phase(name, (at,), name in self._run_ahead) for at, name in enumerate(_COMPUTING)]
@@ -155,7 +154,7 @@ class Clock:
             ("all_reduce", copies),
         )
         for name, loads in collectives:
-            if resources := tuple(at[load] for load in loads if load in at):
+            if name not in self._left_out and (resources := tuple(at[load] for load in loads if load in at)):
                 self.phases.append(Phase(name, resources, name in self._run_ahead))
         return at | dict.fromkeys(DEVICE_MEMORY, DEVICE) | {Load.HOST: HOST}
 

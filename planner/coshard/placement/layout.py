@@ -89,11 +89,13 @@ class Layout:
     `exchange`: `dense` returns a vector for every bag from every shard, `sparse` only for the bags
     that have an id there, and `unique` one for each distinct id, which the asking rank then pools.
     `reduction`: `host` adds up the partial sums of a host before they leave it.
+    `option`: if the table's sharder states its own options, the number of the one that this is.
     """
 
     regions: tuple[Region, ...]
     exchange: ExchangeName = "dense"
     reduction: Reduction = "flat"
+    option: int | None = None
 
     @property
     def ranks(self) -> list[int]:

@@ -7,7 +7,7 @@ from coshard.files.quantities import format_bytes
 from coshard.placement.kinds import kind_of, rank_runs
 from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
-from coshard.targets import target_named
+from coshard.targets import target_of
 from coshard.targets.base import Target
 from coshard.workload.model import Table
 
@@ -22,7 +22,8 @@ def problems(plan: Plan) -> list[str]:
             checked[key] = list(layout_problems(plan, table, plan.layouts[name]))
         found += checked[key]
     for group in plan.workload.groups():
-        if len({tuple(plan.layouts[name].ranks) for name in group}) > 1:
+        span = plan.machine.pod_ranks if plan.tables[group[0]].tower else 1
+        if len(group) > 1 and len({frozenset(r // span for r in plan.layouts[n].ranks) for n in group}) > 1:
             found.append(f"the tables {', '.join(group)} must stay together, but are on different ranks")
     found += collection_problems(plan, plan.runner)
     if (
@@ -47,6 +48,8 @@ def assumptions(plan: Plan) -> Iterator[str]:
         else "no time for the dense model (dense_ms)"
     )
     yield f"{workload.reserve:.0%} of each device kept for the dense model"
+    if workload.inference:
+        yield "inference, so no optimizer state and no backward pass"
     yield "no pipeline" if workload.pipeline == "none" else f"the {workload.pipeline} pipeline"
     if uniform := sum(table.access is None for table in tables):
         yield f"uniform ids in {uniform:,} of {len(tables):,} tables"
@@ -74,7 +77,7 @@ def shortages(plan: Plan) -> Iterator[str]:
 def collection_problems(plan: Plan, target: Target) -> Iterator[str]:
     collections: dict[tuple[Target, object], list[tuple[Table, Layout]]] = {}
     for name, table in plan.tables.items():
-        runner = target_named(table.target) if table.target else target
+        runner = target_of(table, target)
         collections.setdefault((runner, table.collection), []).append((table, plan.layouts[name]))
     for (runner, _), members in collections.items():
         try:
@@ -88,7 +91,8 @@ def layout_problems(plan: Plan, table: Table, layout: Layout) -> Iterator[str]:
         plan.runner_of(table).check_layout(table, layout, plan.machine)
     except InputError as error:
         yield str(error)
-    yield from (f"table {table.name!r} {fault}" for fault in _broken_constraints(plan, table, layout))
+    if not table.options:
+        yield from (f"table {table.name!r} {fault}" for fault in _broken_constraints(plan, table, layout))
 
 
 def _broken_constraints(plan: Plan, table: Table, layout: Layout) -> Iterator[str]:
@@ -101,6 +105,11 @@ def _broken_constraints(plan: Plan, table: Table, layout: Layout) -> Iterator[st
         yield "is split by columns; set its constraint column_splits to true if that is meant"
     if narrowest < min(wanted.min_width or 1, table.embedding_dim):
         yield f"has a band of {narrowest} columns, under its min_width of {wanted.min_width}"
+    bands = sorted({strip.columns for strip in layout.strips(table.shape)}, key=min)
+    if wanted.band_widths and tuple(map(len, bands)) != wanted.band_widths:
+        yield "has other bands of columns than its band_widths"
+    if wanted.replicas is False and any(strip.copies > 1 for strip in layout.strips(table.shape)):
+        yield "has copies, which its constraint replicas rules out"
     if wanted.exchanges and layout.exchange not in wanted.exchanges:
         yield f"has the exchange {layout.exchange}, which its constraints do not allow"
     if not machine.on_cpu and True in in_host and not machine.host_memory:

@@ -12,12 +12,15 @@ from coshard.arrays import Floats, Ints, significant
 from coshard.cost.loads import DEVICE_MEMORY, Load
 from coshard.cost.overheads import Overhead
 from coshard.cost.shards import place
+from coshard.cost.stated import stated_loads
 from coshard.cost.timeline import DEVICE, FAR_LOADS, HOST, PHASES, Clock, Stream, Timeline
 from coshard.placement.layout import Layout
-from coshard.targets import target_named
+from coshard.targets import STATED, target_of
 from coshard.targets.base import Target
+from coshard.targets.stated import chosen_option, shard_ranks, stream_type
 from coshard.topology.machine import Machine
 from coshard.workload.model import ExchangeDtype, Table, Workload
+from coshard.workload.stated import StatedOption
 
 
 class LayoutCost(NamedTuple):
@@ -53,17 +56,22 @@ class CostModel:
         self.formulas = target.formulas(workload, machine, exchange_dtype)
         owners = {(self.target_of(table), self.collection_of(table)) for table in workload.tables}
         streams = sorted(
-            (stream for each, collection in owners for stream in each.streams(collection)), key=repr
+            {stream for each, collection in owners for stream in each.streams(collection)}, key=repr
         )
-        self.clock = Clock(self.formulas, streams, workload.dense_ms, workload.pipeline)
+        self.clock = Clock(self.formulas, streams, workload)
 
     def target_of(self, table: Table) -> Target:
-        return target_named(table.target) if table.target else self._target
+        return target_of(table, self._target)
 
     def collection_of(self, table: Table) -> Hashable:
         return None if self._as_one else table.collection
 
     def price(self, table: Table, layout: Layout) -> LayoutCost:
+        if table.options:
+            held, stream = self.stated(table, chosen_option(table, layout))
+            return LayoutCost(
+                *_by_rank(shard_ranks(table, layout), held), np.zeros(len(Load)), stream, frozenset()
+            )
         machine, target = self.machine, self.target_of(table)
         placed = place(table, layout, machine, self.formulas.batch_size)
         priced, holders = self.formulas.price(table, placed.shards), placed.holders
@@ -75,15 +83,24 @@ class CostModel:
             relays = pods[0][:, None] * machine.pod_ranks + np.arange(machine.pod_ranks)
             holders = np.append(holders, relays)
             held = np.hstack([held, priced.relayed[:, firsts].repeat(machine.pod_ranks, axis=1)])
-        ranks, places = np.unique(holders, return_inverse=True)
-        summed = np.zeros((len(ranks), len(Load)))
-        np.add.at(summed, places, held.T)
         stream = target.stream(table, placed.bands, machine, self.collection_of(table))
         overheads = (
             each for band in set(placed.bands) for each in target.overheads(table, band, stream, machine)
         )
         asked = (priced.asked / placed.shards.copies).sum(axis=1)
-        return LayoutCost(ranks, summed.T, asked, stream, frozenset(overheads))
+        return LayoutCost(*_by_rank(holders, held), asked, stream, frozenset(overheads))
+
+    def stated(self, table: Table, option: StatedOption) -> tuple[Floats, Stream]:
+        """The `[Load, shard]` that the table's own sharder states, which is taken to be all that it costs."""
+        streams = {each.sharding_type: each for each in STATED.streams(self.collection_of(table))}
+        return stated_loads(option, self.formulas), streams[stream_type(option)]
+
+
+def _by_rank(holders: Ints, held: Floats) -> tuple[Ints, Floats]:
+    ranks, places = np.unique(holders, return_inverse=True)
+    summed = np.zeros((len(ranks), len(Load)))
+    np.add.at(summed, places, held.T)
+    return ranks, summed.T
 
 
 class Estimate:

@@ -41,6 +41,9 @@ class LayoutData(RegionData):
     regions: Annotated[tuple[RegionData, ...], Field(min_length=1, max_length=MAX_REGIONS)] | None = None
     exchange: Annotated[ExchangeName, choice(get_args(ExchangeName))] = "dense"
     reduction: Annotated[Reduction, choice(get_args(Reduction))] = "flat"
+    option: Annotated[int, Field(ge=0), WHOLE] | None = Field(
+        default=None, description="which of the table's own options this is, counted from 0"
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,13 +52,14 @@ class LayoutData(RegionData):
         return self
 
     def layout(self) -> Layout:
-        return Layout(tuple(each.region() for each in self.regions or [self]), self.exchange, self.reduction)
+        regions = tuple(each.region() for each in self.regions or [self])
+        return Layout(regions, self.exchange, self.reduction, self.option)
 
 
 def layout_to_data(layout: Layout) -> dict[str, Any]:
     regions = [_region_to_data(region) for region in layout.regions]
     data = regions[0] if len(regions) == 1 else {"regions": regions}
-    travel = {"exchange": layout.exchange, "reduction": layout.reduction}
+    travel = {"exchange": layout.exchange, "reduction": layout.reduction, "option": layout.option}
     return data | {
         key: value for key, value in travel.items() if value != LayoutData.model_fields[key].default
     }

@@ -12,12 +12,14 @@ from typing import Any, Self
 from coshard.arrays import Floats, significant
 from coshard.cost.links import traffic_matrix
 from coshard.cost.timeline import DEVICE
+from coshard.placement.kinds import describe
 from coshard.placement.layout import Layout
 from coshard.plan.estimate import CostModel, Estimate
 from coshard.plan.layout_data import layout_to_data
 from coshard.schedule.wire import EXCHANGE_BYTES
-from coshard.targets import target_named
+from coshard.targets import target_named, target_of
 from coshard.targets.base import Target
+from coshard.targets.stated import chosen_option
 from coshard.topology.machine import Machine, Room
 from coshard.workload.model import ExchangeDtype, Table, TargetName, Workload
 
@@ -44,7 +46,7 @@ class Plan:
         return target_named(self.target)
 
     def runner_of(self, table: Table) -> Target:
-        return target_named(table.target or self.target)
+        return target_of(table, self.runner)
 
     @property
     def has_one_type(self) -> bool:
@@ -58,6 +60,12 @@ class Plan:
     @property
     def tables(self) -> Mapping[str, Table]:
         return self.workload.resolved_tables
+
+    def describe(self, name: str) -> str:
+        """A table's layout, in one line for people."""
+        table, layout = self.tables[name], self.layouts[name]
+        kernel = f", kernel {chosen_option(table, layout).compute_kernel}" if table.options else ""
+        return describe(layout, table.shape) + kernel
 
     @cached_property
     def estimate(self) -> Estimate:

@@ -9,6 +9,7 @@ from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.planning.narrowing import Scope
 from coshard.planning.options import Pricer, Way
+from coshard.planning.stated import StatedWay
 from coshard.search.annealer import Annealer, Outcome
 from coshard.search.menu import Bins, Block, Menu
 from coshard.search.problem import Problem
@@ -17,7 +18,7 @@ from coshard.workload.model import Table
 
 
 class Alternative(NamedTuple):
-    ways: tuple[Way, ...]
+    ways: tuple[Way | StatedWay, ...]
     outcome: Outcome
 
 

@@ -21,7 +21,8 @@ def is_hopeless(blank: Plan, in_device_memory: bool) -> bool:
         blank.room,
         blank.machine.host_memory and blank.runner.has_host_memory and not in_device_memory,
     )
-    tables = blank.tables.values()
+    # A sharder that states its own storage may keep its table anywhere, such as on a disk.
+    tables = [table for table in blank.tables.values() if not table.options]
     needed = sum(table.grown_bytes for table in tables if may_spill or table.constraints.memory != "host")
     return bool(needed > room.device.sum() + may_spill * room.host.sum())
 

@@ -57,7 +57,7 @@ class Keeper:
         """The first changes least. There are none if the old layouts are no longer allowed."""
         if any(table.name not in self._old.layouts for table in group):
             return []
-        if len(group) > 1:
+        if len(group) > 1 or group[0].options:
             tried = [({t.name: next(self._with_new_rows(t))[0] for t in group}, 0)]
         else:
             (table,), tried = group, []
@@ -99,11 +99,14 @@ class Keeper:
             table = self._blank.tables[name]
             try:
                 layout.check(table.shape, self._blank.world_size, table.pooled)
+                if table.options != self._old.tables[name].options:
+                    return False
             except InputError:
                 return False
             if any(layout_problems(self._blank, table, layout)):
                 return False
-        return len({tuple(layout.ranks) for layout in layouts.values()}) == 1
+        is_tower = any(self._blank.tables[name].tower for name in layouts)
+        return is_tower or len({tuple(layout.ranks) for layout in layouts.values()}) == 1
 
     def _option(self, layouts: Layouts, first_movable: int) -> Kept:
         model, world, tables = self._model, self._blank.world_size, self._blank.tables
@@ -157,6 +160,7 @@ class Keeper:
         count = len(_blocks_of(layouts, first_movable, span)) // span
         is_fixed = (
             any(strip.copies > 1 for strip in strips)
+            or any(table.options for table in tables)
             or any(allowed_ranks(table, machine) != ranks for table in tables)
             or any(
                 {"table_row_wise", "table_column_wise"} & set(table.constraints.layouts or ())

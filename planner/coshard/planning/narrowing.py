@@ -71,6 +71,12 @@ def _filters(
     def may_have_its_bands(recipe: Recipe) -> bool:
         return len(recipe.widths) == 1 or (table.may_split_columns and min(recipe.widths) >= least)
 
+    if wanted.replicas is False:
+        yield lambda r: r.copies == 1, "without copies; allow replicas"
+    if wanted.band_widths:
+        if sum(wanted.band_widths) != table.embedding_dim:
+            raise InputError(f"table {table.name!r}: its band_widths must add up to {table.embedding_dim}")
+        yield lambda r: r.widths == wanted.band_widths, "with those band_widths; remove them"
     yield (
         may_have_its_bands,
         f"with bands of at most {machine.max_width} columns; allow column splits (column_splits: true)",

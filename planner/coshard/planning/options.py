@@ -18,6 +18,7 @@ from coshard.plan.estimate import CostModel
 from coshard.planning import narrowing
 from coshard.planning.narrowing import Scope
 from coshard.planning.skeleton import Skeleton, Variant, clutter_of, looks_of
+from coshard.planning.stated import StatedWay, stated_candidates
 from coshard.search.menu import Bins, Block, Menu
 from coshard.targets.recipe import Recipe
 from coshard.workload.model import Table
@@ -45,7 +46,7 @@ class Candidates:
     """`ways[option]` has a way for each table."""
 
     menu: Menu
-    ways: Sequence[tuple[Way, ...]]
+    ways: Sequence[tuple[Way | StatedWay, ...]]
 
     def layouts(self, tables: Sequence[Table], option: int, ranks: Ints) -> dict[str, Layout]:
         return {
@@ -63,10 +64,13 @@ class Pricer:
     def candidates(self, tables: Sequence[Table], scope: Scope) -> Candidates:
         key = scope, tuple((table.signature, self.model.collection_of(table)) for table in tables)
         if key not in self._made:
-            self._made[key] = (
-                self._of_table(tables[0], scope) if len(tables) == 1 else self._of_group(tables, scope)
-            )
+            self._made[key] = self._of_tables(tables, scope)
         return self._made[key]
+
+    def _of_tables(self, tables: Sequence[Table], scope: Scope) -> Candidates:
+        if tables[0].options:
+            return Candidates(*stated_candidates(self.model, tables))
+        return self._of_table(tables[0], scope) if len(tables) == 1 else self._of_group(tables, scope)
 
     def _of_table(self, table: Table, scope: Scope) -> Candidates:
         machine, target = self._machine, self.model.target_of(table)

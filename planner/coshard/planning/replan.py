@@ -35,7 +35,7 @@ _PRICES = (100.0, 10.0, 3.0, 1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.01)
 # A change that moves nothing still has to be reviewed. It is charged as this share of the model.
 _CHARGE_FOR_A_CHANGE = 2e-5
 _WORTH_OFFERING = 0.005
-_TOLERANCE, _TOLERANCE_FOR_A_MODEST_MOVE, _MODEST_SHARE = 0.02, 0.1, 0.25
+TOLERANCE, _TOLERANCE_FOR_A_MODEST_MOVE, _MODEST_SHARE = 0.02, 0.1, 0.25
 
 
 class Offer(NamedTuple):
@@ -65,7 +65,7 @@ def replan(
     """
     is_default, tolerance = (
         tolerance is None and max_moved is None,
-        _TOLERANCE if tolerance is None else tolerance,
+        TOLERANCE if tolerance is None else tolerance,
     )
     if not 0 <= tolerance < np.inf:
         raise InputError(f"the tolerance must be a finite number of at least 0, not {tolerance}")

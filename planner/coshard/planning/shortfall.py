@@ -108,7 +108,9 @@ def _changes(plan: Plan) -> Iterator[tuple[str, Plan]]:
             f"give each host {size // _MIB:,} MiB of memory for each device (ddr_cap)",
             replace(plan, machine=larger),
         )
-    if any(table.data_type == "fp32" for table in tables):
+    if workload.inference and not any(table.is_quantised for table in tables):
+        yield "store the tables as int8 (data_type)", with_tables(data_type="int8")
+    elif any(table.data_type == "fp32" for table in tables):
         yield "store the tables as fp16 (data_type)", with_tables(data_type="fp16")
     if any(table.state_bytes(table.embedding_dim) > 4 for table in tables):
         yield "train with rowwise_adagrad, which has less state", with_tables(optimizer="rowwise_adagrad")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 from coshard.errors import InputError
 from coshard.limits import MAX_DEVICES_PER_HOST
@@ -23,7 +24,8 @@ _SHORT_OF_MEMORY = _CANNOT_FIT, _NOT_FOUND = "cannot fit", "no plan found"
 class Sizing:
     """One size of one topology. The figures are modelled, and None where `why_not` says why.
 
-    With `device_memory_only`, host memory was ruled out for the tables that do not ask for it.
+    With `device_memory_only`, host memory was ruled out for the tables that do not ask for it. For inference,
+    the speed is that of one copy of the model, and the price and the verdict are those of all `copies`.
     """
 
     topology: str
@@ -42,6 +44,7 @@ class Sizing:
     price_per_hour: float | None = None
     meets_target: bool | None = None
     cheapest: bool = False
+    copies: int = 1
 
 
 class Sizer:
@@ -88,7 +91,7 @@ class Sizer:
         self.at([*below, least, *(count for count in (2, 4, 8) if least < count <= self._per_host)])
         if self._size(least).host_tables:
             self._fewest([count for count in self._counts if count >= least], device_memory_only=True)
-        if samples_per_second:
+        if samples_per_second and not self._workload.inference:
             self._reach(samples_per_second, least)
         return self._sizings()
 
@@ -170,17 +173,32 @@ class Sizer:
 
 
 def judged(
-    sizings: Sequence[Sizing], samples_per_second: float | None, prices: dict[str, float]
+    sizings: Sequence[Sizing],
+    samples_per_second: float | None,
+    prices: dict[str, float],
+    inference: bool = False,
 ) -> list[Sizing]:
     """Marks those that meet the target, and the cheapest of them.
 
-    With no prices, that has the fewest devices.
+    With no prices, that has the fewest devices. A model that is only served reaches any speed with enough
+    copies of itself, since they exchange nothing.
     """
+    if inference and samples_per_second:
+        sizings = [
+            replace(each, copies=ceil(samples_per_second / each.samples_per_second))
+            if each.samples_per_second
+            else each
+            for each in sizings
+        ]
     marked = [
         replace(
             each,
-            price_per_hour=round(prices[each.topology] * each.world_size, 6) if prices else None,
-            meets_target=(each.samples_per_second or 0) >= samples_per_second if samples_per_second else None,
+            price_per_hour=round(prices[each.topology] * each.world_size * each.copies, 6)
+            if prices
+            else None,
+            meets_target=(each.samples_per_second or 0) * each.copies >= samples_per_second
+            if samples_per_second
+            else None,
         )
         for each in sizings
     ]
@@ -189,5 +207,9 @@ def judged(
         for each in marked
         if each.fits and each.meets_target is not False and (prices or samples_per_second)
     ]
-    best = min(enough, key=lambda each: (each.price_per_hour or each.world_size, each.step_ms), default=None)
+    best = min(
+        enough,
+        key=lambda each: (each.price_per_hour or each.world_size * each.copies, each.step_ms),
+        default=None,
+    )
     return [replace(each, cheapest=each is best) for each in marked]

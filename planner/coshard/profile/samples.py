@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from coshard.arrays import Ints
 from coshard.errors import InputError
-from coshard.profile.cells import filled_batches, id_bags, labels, numbers, row_numbers
-from coshard.profile.hashing import HASH_VERSION, hash_strings, rows_of
+from coshard.profile.cells import filled_batches, labels, numbers
+from coshard.profile.hashing import HASH_VERSION
+from coshard.profile.ids import id_rows
 from coshard.profile.logs import Log
 from coshard.workload.model import Table, Workload
 
@@ -116,14 +117,10 @@ class LoggedClicks:
 
     def _bags(self, log: Log, table: Table, column: pa.Array) -> tuple[Ints, Ints]:
         described = self._schema.ids[table.name]
-        ids, lengths = id_bags(column, described.separator)
-        if described.salt is not None:
-            return rows_of(hash_strings(ids), described.salt, table.num_embeddings), lengths
-        if (rows := row_numbers(ids)) is None:
-            raise InputError(
-                f"{log.path}: the ids in {table.name!r} are not all row numbers; profile this log too"
-            )
-        return rows, lengths
+        try:
+            return id_rows(column, table.num_embeddings, described.salt, described.separator)
+        except InputError as error:
+            raise InputError(f"{log.path}: column {table.name!r}: {error}; profile this log too") from None
 
 
 def _joined(parts: list[Samples]) -> Samples:

@@ -4,7 +4,7 @@ from typing import Any
 
 from coshard.arrays import significant
 from coshard.cost.loads import Load
-from coshard.placement.kinds import describe, kind_of
+from coshard.placement.kinds import kind_of
 from coshard.plan.check import problems
 from coshard.plan.model import Plan
 
@@ -68,6 +68,8 @@ def notes(plan: Plan) -> list[str]:
         found.append(
             f"A host of this kind has only {plan.machine.devices_per_host} devices; use --hosts for more."
         )
+    if stated := sum(bool(table.options) for table in plan.tables.values()):
+        found.append(f"The times and sizes of {stated:,} tables are those that their own sharders state.")
     if plan.estimate.timeline.phases["host"]:
         found.append(
             f"The host needs {plan.estimate.timeline.issue_ms:.3g} ms to issue a step, so the devices wait."
@@ -101,7 +103,7 @@ def _tables(plan: Plan) -> list[dict[str, Any]]:
                 "num_embeddings": table.num_embeddings,
                 "embedding_dim": table.embedding_dim,
                 "kind": kind_of(layout, table.shape),
-                "layout": describe(layout, table.shape),
+                "layout": plan.describe(name),
                 "ranks": layout.ranks,
                 "exchange": layout.exchange,
                 "reduction": layout.reduction,

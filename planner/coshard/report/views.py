@@ -105,7 +105,8 @@ def explanation_view(plan: Plan, found: Explanation) -> Iterator[Block]:
     ids = ", ".join(f"{factor:g}" for factor in table.pooling_factors)
     yield Line(f"{table.name}: {found.layout}", "bold")
     yield Line(
-        f"{table.num_embeddings:,} × {table.embedding_dim} {table.data_type}, {table.optimizer}, "
+        f"{table.num_embeddings:,} × {table.embedding_dim} {table.data_type}, "
+        f"{table.optimizer or 'inference'}, "
         f"ids a bag: {ids}"
     )
     yield Line(f"The plan: {headline(plan)}")
@@ -189,6 +190,7 @@ def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> 
         fit += " in device memory alone" * s.device_memory_only + ", but is too slow" * (
             s.fits and s.meets_target is False
         )
+        fit += f"; {s.copies:,} copies reach the speed" * (s.copies > 1)
         rows.append(
             [
                 s.topology,
@@ -232,7 +234,8 @@ def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> 
         )
     if samples_per_second or has_prices:
         words = [
-            f"{s.world_size} × {s.topology}: {s.samples_per_second:,.0f} samples/s"
+            f"{s.copies:,} copies of " * (s.copies > 1)
+            + f"{s.world_size} × {s.topology}: {(s.samples_per_second or 0) * s.copies:,.0f} samples/s"
             + f", at {s.price_per_hour or 0:,.2f} an hour" * has_prices
             for s in sizings
             if s.cheapest

@@ -9,12 +9,13 @@ from typing import Any, Literal
 from coshard.arrays import significant
 from coshard.files.document import format_json
 from coshard.placement import ranges
-from coshard.placement.kinds import describe
 from coshard.placement.layout import Layout, TableShape
 from coshard.plan.model import Plan
 from coshard.schedule.transfers import moved_bytes
+from coshard.targets.stated import chosen_option
+from coshard.workload.model import Table
 
-Change = Literal["added", "removed", "grown", "shrunk", "moved", "exchange"]
+Change = Literal["added", "removed", "grown", "shrunk", "moved", "kernel", "exchange"]
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
             change = "grown" if after.shape > before.shape else "shrunk"
         elif moved or not same_place(was, now, after.shape):
             change = "moved"
+        elif _kernel(before, was) != _kernel(after, now):
+            change = "kernel"
         elif (was.exchange, was.reduction) != (now.exchange, now.reduction):
             change = "exchange"
         else:
@@ -133,10 +136,14 @@ def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
     return TableChange(name, change, _summary(old, name), _summary(new, name), moved)
 
 
+def _kernel(table: Table, layout: Layout) -> str | None:
+    return chosen_option(table, layout).compute_kernel if table.options else None
+
+
 def _summary(plan: Plan, name: str) -> str | None:
     if (table := plan.tables.get(name)) is None:
         return None
-    return f"{table.num_embeddings:,} × {table.embedding_dim}, {describe(plan.layouts[name], table.shape)}"
+    return f"{table.num_embeddings:,} × {table.embedding_dim}, {plan.describe(name)}"
 
 
 def _comparable_inputs(plan: Plan) -> dict[str, Any]:
@@ -170,9 +177,11 @@ def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
     before, after = (plan.workload.local_batch_size(plan.world_size) * plan.world_size for plan in (old, new))
     if before != after:
         yield f"the global batch is {after:,} samples, not {before:,}"
+    if differs_in_use := old.workload.inference != new.workload.inference:
+        yield "the tables are " + ("served, not trained" if new.workload.inference else "trained, not served")
     for name in (name for name in new.tables if name in old.tables):
         was, now = old.tables[name], new.tables[name]
-        for field in ("optimizer", "data_type", "pooling"):
+        for field in ("optimizer", "data_type", "pooling")[differs_in_use:]:
             if getattr(was, field) != getattr(now, field):
                 yield f"{name}: {field} is {getattr(now, field)}, not {getattr(was, field)}"
         if was.optimizer == now.optimizer == "rowwise_adagrad" and old.layouts[name] != new.layouts[name]:

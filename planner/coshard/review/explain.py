@@ -7,7 +7,6 @@ from coshard.arrays import Floats
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.schema import suggest
-from coshard.placement.kinds import describe
 from coshard.plan.model import Plan
 from coshard.planning.alternatives import Alternatives
 from coshard.search.simplify import SLACK
@@ -46,15 +45,13 @@ def explain(plan: Plan, name: str) -> Explanation:
         alternatives,
         key=lambda each: (each.outcome.overflow, each.outcome.timeline.step_ms, each.outcome.time),
     ):
-        variant, tier = each.ways[group.index(table)]
+        variant, tier, *_ = each.ways[group.index(table)]
         key = (variant.recipe.names[0], variant.exchange) if tier is None else "host"
         if key not in best and (layouts := alternatives.layouts(each))[name] != chosen:
             other = replace(plan, layouts={**plan.layouts, **layouts})
-            best[key] = RunnerUp(
-                describe(layouts[name], table.shape), other.step_ms, other.fits, _reason(plan, other)
-            )
+            best[key] = RunnerUp(other.describe(name), other.step_ms, other.fits, _reason(plan, other))
     cost, left_out = estimate.by_table[name].by_rank(plan.world_size), list(_left_out(plan, table, group))
-    return Explanation(table, describe(chosen, table.shape), cost, list(best.values()), left_out)
+    return Explanation(table, plan.describe(name), cost, list(best.values()), left_out)
 
 
 def _reason(plan: Plan, other: Plan) -> str:
@@ -77,6 +74,9 @@ def _reason(plan: Plan, other: Plan) -> str:
 
 
 def _left_out(plan: Plan, table: Table, group: list[Table]) -> Iterator[str]:
+    if table.options:
+        yield "all but the options that its own sharder states"
+        return
     if stated := table.constraints.to_data():
         yield "what its constraints exclude: " + ", ".join(f"{key} {value}" for key, value in stated.items())
     if table.constraints.column_splits is None and not table.may_split_columns:

@@ -5,7 +5,7 @@ from typing import Any
 from coshard.errors import InputError
 from coshard.plan.check import collection_problems
 from coshard.plan.model import Plan
-from coshard.targets import TORCHREC, target_named
+from coshard.targets import TORCHREC, stock_target_of, target_named
 from coshard.workload.model import TargetName
 
 EXPORT_VERSION = 1
@@ -15,9 +15,12 @@ def export(plan: Plan, target: TargetName | None = None) -> dict[str, Any]:
     """For `torchrec`, each table's `ParameterSharding`; for `recsdk`, its `ParameterConstraints`."""
     runner = target_named(target) if target else plan.runner if plan.runner.is_stock else TORCHREC
     try:
-        entries = runner.exported(
-            [(table, plan.layouts[name]) for name, table in plan.tables.items()], plan.machine
-        )
+        entries = {
+            name: (stock_target_of(table) if runner is TORCHREC else runner).exported(
+                table, plan.layouts[name], plan.machine
+            )
+            for name, table in plan.tables.items()
+        }
     except InputError as error:
         raise InputError(
             f"{error}. Plan again with --target {runner.name}" if runner.is_stock else str(error)
@@ -30,5 +33,5 @@ def export(plan: Plan, target: TargetName | None = None) -> dict[str, Any]:
         "compute_device": plan.machine.compute_device,
         "world_size": plan.world_size,
         "local_world_size": plan.machine.local_world_size,
-        **entries,
+        runner.exported_as: entries,
     }

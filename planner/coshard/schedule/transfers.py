@@ -113,7 +113,7 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
     def overlap_bytes(tile: Tile, rows: Sequence[range], columns: range) -> int:
         width = len(ranges.intersect(tile.columns, columns))
         height = sum(len(positions) for positions, _ in ranges.overlaps(tile.rows, rows)) if width else 0
-        return height * (width * new_table.value_bytes + keeps_state * new_table.state_bytes(width))
+        return height * (new_table.weight_bytes(width) + keeps_state * new_table.state_bytes(width))
 
     strips = old.strips(old_table.shape)
     owned: dict[int, list[Tile]] = {}
@@ -157,7 +157,7 @@ def _moved_between_boxes(
         )
         heights, widths = sides.T
         row_bytes = {
-            w: w * table.value_bytes + keeps_state * table.state_bytes(w)
+            w: table.weight_bytes(w) + keeps_state * table.state_bytes(w)
             for w in np.unique(widths).tolist()
             if w
         }

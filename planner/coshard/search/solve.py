@@ -202,7 +202,8 @@ class _Search:
             and clock.issue_ms(t) + sum(clock.fixed_ms(t)) + t.collectives * clock.machine.latency > 0
             for t in problem.traits
         ]
-        narrower = allowed & ~problem.has_trait[:, is_dear & ~problem.traits_of(known.choices)].any(axis=1)
+        is_new = np.array(is_dear, dtype=bool) & ~problem.traits_of(known.choices)
+        narrower = allowed & ~problem.has_trait[:, is_new].any(axis=1)
         return np.where(problem.by_kind(np.logical_or, narrower)[problem.kind_of_option], narrower, allowed)
 
     def _improved(self, start: Outcome, allowed: Mask, work: float, heat: float) -> Outcome:

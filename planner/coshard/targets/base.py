@@ -26,6 +26,8 @@ class Target(ABC):
     has_host_memory: ClassVar[bool] = True
     # Whether all tables must have one sharding type, unless the user asks to mix them.
     wants_one_type: ClassVar[bool] = False
+    # The key under which an export lists the tables.
+    exported_as: ClassVar[str] = "tables"
 
     def check_inputs(self, workload: Workload, machine: Machine) -> None:
         """Raises if no layouts could make this workload run."""
@@ -73,6 +75,6 @@ class Target(ABC):
     @abstractmethod
     def overheads(self, table: Table, band: Band, stream: Stream, machine: Machine) -> Iterator[Overhead]: ...
 
-    def exported(self, members: Sequence[tuple[Table, Layout]], machine: Machine) -> dict[str, Any]:
-        """What the sharders must be told of the tables, as the last entry of an export."""
+    def exported(self, table: Table, layout: Layout, machine: Machine) -> dict[str, Any]:
+        """What the sharders must be told of the table."""
         raise InputError("Coshard's sharders read the plan itself; export for torchrec or recsdk")

@@ -57,11 +57,14 @@ class Native(Target):
         if band.sorts:
             yield Overhead("sorting ids", owner, launches=5, calls=1)
         if band.copies < machine.world_size:
-            yield Overhead("exchanges", owner, collectives=3)
+            yield Overhead("exchanges", owner, collectives=3 - table.inference)
         if band.relays and shared:
-            yield Overhead("relays", owner, launches=2, collectives=2, calls=1)
+            yield Overhead("relays", owner, launches=2, collectives=2 - table.inference, calls=1)
         copies = "one" if band.copies == 1 else "all" if band.copies == machine.world_size else "some"
         store = owner, table.data_type, table.optimizer, band.in_host, band.cached, copies
+        if table.inference:
+            yield Overhead("a store", store, launches=1, calls=1)
+            return
         yield Overhead("a store", store, launches=6 if copies == "one" else 4, calls=1)
         if copies == "all":
             yield Overhead("all-reduce", owner, collectives=1)
@@ -75,6 +78,8 @@ def _recipes(table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -
     needed = -(-table.embedding_dim // (machine.max_width or table.embedding_dim))
     band_counts = sorted({*([*ladder(most_bands), most_bands] if fine else []), needed} - {0, 1})
     banded = [even_widths(table.embedding_dim, bands, machine.width_multiple) for bands in band_counts]
+    if widths := table.constraints.band_widths:
+        banded = [widths] * (len(widths) > 1)
     skewed = table.access is not None and table.access.sorted_by_frequency
 
     yield Recipe(("table_wise",), whole)
@@ -95,6 +100,10 @@ def _recipes(table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -
                 yield from (grid, replace(grid, interleaved=True))[: 1 + skewed]
     yield from _in_proportion_to_memory(table, machine, ranks)
     if count == machine.world_size:
+        if table.inference and machine.pods == 1:
+            # Copies that are never trained cost nothing but memory.
+            for copies in divisors(count)[1:-1]:
+                yield Recipe(("group_copies",), whole, (count // copies,), copies=copies, span=count)
         yield from _on_request(table, machine, banded)
         two_level = list(_by_pod(table, machine, banded))
         yield from two_level

@@ -22,10 +22,13 @@ class RecSdk(TorchRec):
     name = "recsdk"
     has_host_memory = False
     wants_one_type = True
+    exported_as = "constraints"
 
     def check_inputs(self, workload: Workload, machine: Machine) -> None:
         if machine.compute_device != "npu" or machine.hosts > 1:
             raise InputError("the target recsdk runs on one host of 1 to 8 NPUs; choose such a topology")
+        if workload.inference:
+            raise InputError("the target recsdk only trains; use --target torchrec for inference")
         if len(workload.tables) > _MOST_TABLES:
             raise InputError(f"Rec SDK takes at most {_MOST_TABLES:,} tables; use --target coshard")
         super().check_inputs(workload, machine)
@@ -63,12 +66,7 @@ class RecSdk(TorchRec):
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
         return Target.formulas(self, workload, machine, exchange_dtype)
 
-    def exported(self, members: Sequence[tuple[Table, Layout]], machine: Machine) -> dict[str, Any]:
-        """Each table's `ParameterConstraints`."""
-        shardings = {table.name: self.sharding(table, layout, machine) for table, layout in members}
-        return {
-            "constraints": {
-                name: {"sharding_types": [each.sharding_type], "compute_kernels": [each.compute_kernel]}
-                for name, each in shardings.items()
-            }
-        }
+    def exported(self, table: Table, layout: Layout, machine: Machine) -> dict[str, Any]:
+        """The table's `ParameterConstraints`."""
+        sharding = self.sharding(table, layout, machine)
+        return {"sharding_types": [sharding.sharding_type], "compute_kernels": [sharding.compute_kernel]}

@@ -22,7 +22,7 @@ _MOST_BANDS = 32
 # fbgemm's kernels are quickest at whole blocks of 128 columns, and next at half blocks.
 _BLOCKS = (128, 64)
 _FLAT = (Load.IDS_NEAR, Load.IDS_FAR, Load.VECTORS_NEAR, Load.VECTORS_FAR, Load.GRADIENTS)
-_LOADS_BY_TYPE: dict[str, tuple[Load, ...]] = {
+LOADS_BY_TYPE: dict[str, tuple[Load, ...]] = {
     **dict.fromkeys(("table_wise", "column_wise", "table_column_wise", "row_wise"), _FLAT),
     **dict.fromkeys(("table_row_wise", "grid_shard"), (*_FLAT, Load.RELAY)),
     "data_parallel": (Load.ALL_REDUCE,),
@@ -173,18 +173,18 @@ class TorchRec(Target):
             )
 
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
-        """TorchRec's own, unless there is a hardware profile to do better with."""
-        if machine.hardware is not None:
+        """TorchRec's own, unless a hardware profile lets ours do better for some table."""
+        if machine.hardware is not None and not all(table.options for table in workload.tables):
             return super().formulas(workload, machine, exchange_dtype)
         return StockFormulas(machine, workload.local_batch_size(machine.world_size), workload.pipeline)
 
     def streams(self, collection: Hashable) -> list[Stream]:
-        return [Stream(collection, kind, loads, prefetches=True) for kind, loads in _LOADS_BY_TYPE.items()]
+        return [Stream(collection, kind, loads, prefetches=True) for kind, loads in LOADS_BY_TYPE.items()]
 
     def stream(self, table: Table, bands: Sequence[Band], machine: Machine, collection: Hashable) -> Stream:
         first = bands[0]
         kind = self.sharding_type(table, len(bands), first.parts, first.copies, first.relays > 0, machine)
-        return Stream(collection, kind, _LOADS_BY_TYPE[kind], prefetches=True)
+        return Stream(collection, kind, LOADS_BY_TYPE[kind], prefetches=True)
 
     def overheads(self, table: Table, band: Band, stream: Stream, machine: Machine) -> Iterator[Overhead]:
         """A table-wise step was counted at 17 operators and 4 host waits. The others are read from the code.
@@ -204,19 +204,16 @@ class TorchRec(Target):
             "a kernel", (owner, table.data_type, table.optimizer, band.in_host), launches=4, calls=1
         )
 
-    def exported(self, members: Sequence[tuple[Table, Layout]], machine: Machine) -> dict[str, Any]:
-        """Each table's `ParameterSharding`."""
-        tables: dict[str, Any] = {}
-        for table, layout in members:
-            sharding = self.sharding(table, layout, machine)
-            extras = {"cache_load_factor": sharding.cache_load_factor, "module": table.module}
-            tables[table.name] = {
-                "sharding_type": sharding.sharding_type,
-                "compute_kernel": sharding.compute_kernel,
-                "ranks": [shard.rank for shard in sharding.shards],
-                "shards": [shard._asdict() for shard in sharding.shards],
-            } | {key: value for key, value in extras.items() if value is not None}
-        return {"tables": tables}
+    def exported(self, table: Table, layout: Layout, machine: Machine) -> dict[str, Any]:
+        """The table's `ParameterSharding`."""
+        sharding = self.sharding(table, layout, machine)
+        extras = {"cache_load_factor": sharding.cache_load_factor, "module": table.module}
+        return {
+            "sharding_type": sharding.sharding_type,
+            "compute_kernel": sharding.compute_kernel,
+            "ranks": [shard.rank for shard in sharding.shards],
+            "shards": [shard._asdict() for shard in sharding.shards],
+        } | {key: value for key, value in extras.items() if value is not None}
 
 
 def _irregularity(table: Table, strips: Sequence[Strip]) -> str | None:
@@ -253,6 +250,8 @@ def _misplacement(layout: Layout, strips: Sequence[Strip], machine: Machine) -> 
 
 def _column_splits(table: Table, machine: Machine) -> list[tuple[int, ...]]:
     width, multiple = table.embedding_dim, machine.width_multiple
+    if widths := table.constraints.band_widths:
+        return [widths] * (len(widths) > 1)
     if width % multiple:
         return []
     needed = -(-width // (machine.max_width or width))

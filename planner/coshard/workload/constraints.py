@@ -26,6 +26,10 @@ class Constraints(Model):
     min_width: Annotated[int, Field(gt=0), WHOLE] | None = Field(
         default=None, description="the narrowest band of columns"
     )
+    band_widths: (
+        Annotated[tuple[Annotated[int, Field(gt=0), WHOLE], ...], Field(min_length=1), Listed] | None
+    ) = Field(default=None, description="exactly these bands of columns, from left to right")
+    replicas: Flag | None = Field(default=None, description="false rules out every layout that has copies")
     memory: (
         Annotated[Literal["device", "host"], choice(["device", "host"], hbm="device", ddr="host")] | None
     ) = None

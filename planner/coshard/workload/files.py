@@ -24,10 +24,14 @@ _SYNONYMS = {
     "dtype": "data_type",
 }
 # What a sheet may say once for the whole workload, in a column or in a row above the header.
-_SETTINGS = ("batch_size", "global_batch_size", "optimizer", "reserve", "exchange_dtype")
-_LISTS = ("pooling_factors", "bags_per_sample", "features", "layouts", "exchanges")
+_SETTINGS = ("batch_size", "global_batch_size", "optimizer", "reserve", "exchange_dtype", "inference")
+_LISTS = ("pooling_factors", "bags_per_sample", "features", "layouts", "exchanges", "band_widths")
 _FRACTIONAL = ("pooling_factors", "bags_per_sample", "zipf", "host_cache", "reserve")
-_TABLE_COLUMNS = [name for name in Table.model_fields if name not in ("access", "constraints")]
+_TABLE_COLUMNS = [
+    name
+    for name in Table.model_fields
+    if name not in ("access", "constraints", "inference", "options", "tower")
+]
 _COLUMNS = [*_TABLE_COLUMNS, *Constraints.model_fields, "zipf", *_SETTINGS]
 _IGNORED = "ignored"
 _NEARLY = 0.72

@@ -31,17 +31,19 @@ from coshard.placement.layout import TableShape
 from coshard.workload.access import Access
 from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.log_schema import LogSchema
+from coshard.workload.stated import StatedOption
 
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 TargetName = Literal["coshard", "torchrec", "recsdk"]
 ExchangeDtype = Literal["fp32", "fp16", "bf16"]
 Pipeline = Literal["none", "sparse_dist", "prefetch"]
 Pooling = Literal["sum", "mean", "sequence"]
+DataType = Literal["fp32", "fp16", "int8", "int4"]
 
 OptimizerField = Annotated[Optimizer, choice(get_args(Optimizer))]
 TargetField = Annotated[TargetName, choice(get_args(TargetName))]
 ExchangeDtypeField = Annotated[ExchangeDtype, choice(get_args(ExchangeDtype))]
-_DATA_TYPE = choice(["fp32", "fp16"], float32="fp32", float16="fp16")
+_DATA_TYPE = choice(get_args(DataType), float32="fp32", float16="fp16", uint8="int8", uint4="int4")
 _BatchSize = Annotated[int, Field(gt=0, le=limits.MAX_BATCH_SIZE), WHOLE]
 _PerFeature = Annotated[
     tuple[Annotated[float, Field(ge=0, le=limits.MAX_POOLING_FACTOR), NUMBER], ...],
@@ -53,6 +55,9 @@ _Width = TypeVar("_Width", int, Floats)
 
 # TorchRec's planner keeps the same share of each device for the dense model.
 DEFAULT_RESERVE = 0.15
+BITS: dict[DataType, int] = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
+# A quantised row also has an fp16 scale and bias, and TorchRec pads it to a multiple of 16 bytes.
+SCALE_AND_BIAS_BYTES, _ROW_ALIGNMENT = 4, 16
 
 
 def state_values(optimizer: Optimizer, width: _Width) -> _Width:
@@ -65,7 +70,7 @@ class Table(Model):
     num_embeddings: Annotated[int, Field(gt=0, le=limits.MAX_ROWS), WHOLE]
     embedding_dim: Annotated[int, Field(gt=0, le=limits.MAX_WIDTH), WHOLE]
     pooling_factors: _PerFeature = Field(default=(1.0,), description="mean ids a bag, for each feature")
-    data_type: Annotated[Literal["fp32", "fp16"], _DATA_TYPE] = "fp32"
+    data_type: Annotated[DataType, _DATA_TYPE] = "fp32"
     pooling: Annotated[Pooling, choice(get_args(Pooling), none="sequence")] = "sum"
     weighted: Flag = False
     features: Annotated[tuple[Name, ...], Listed] | None = None
@@ -79,10 +84,20 @@ class Table(Model):
     dense_kernel: Flag = Field(
         default=False, description="it is replicated, and trained by the dense model's optimizer"
     )
+    dense_optimizer_only: Flag = Field(
+        default=False,
+        description="with dense_kernel: as in TorchRec, an optimizer applied in backward is ignored",
+    )
     target: TargetField | None = Field(default=None, description="if it is not the plan's")
     module: str | None = Field(
         default=None, description="the path of the table's collection within the model"
     )
+    inference: Flag = Field(default=False, description="it follows from the workload's own inference")
+    options: tuple[StatedOption, ...] = Field(
+        default=(),
+        description="if Coshard does not model the table: what its sharder offers, and at what cost",
+    )
+    tower: Name | None = Field(default=None, description="with options: a tower's tables share one host")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -97,6 +112,8 @@ class Table(Model):
             raise PlacedError(("weighted",), "per-sample weights need the pooling 'sum'")
         if self.dense_kernel and self.constraints.layouts not in (("replicated",), ("data_parallel",)):
             raise PlacedError(("dense_kernel",), "it needs the table's own constraint layouts: [replicated]")
+        if self.tower and not self.options:
+            raise PlacedError(("tower",), "it is only for tables with options; use the workload's together")
         return self
 
     @property
@@ -108,8 +125,8 @@ class Table(Model):
         return self.pooling != "sequence"
 
     @property
-    def value_bytes(self) -> int:
-        return 2 if self.data_type == "fp16" else 4
+    def is_quantised(self) -> bool:
+        return self.data_type in ("int8", "int4")
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -134,6 +151,8 @@ class Table(Model):
     def may_split_columns(self) -> bool:
         """Each band keeps its own row-wise Adagrad accumulator, so under it a split has to be asked for."""
         wanted = self.constraints
+        if wanted.band_widths:
+            return True
         if wanted.column_splits is not None:
             return wanted.column_splits
         asked = {"column_wise", "table_column_wise", "grid"} & set(wanted.layouts or ())
@@ -151,8 +170,15 @@ class Table(Model):
         """A row's optimizer state, which is fp32 whatever the weights are."""
         return 4 * state_values(self.optimizer or "sgd", width)
 
+    def weight_bytes(self, width: _Width) -> _Width:
+        """A row's weights. 100 columns of int4 take 50 + 4 bytes, which are padded to 64."""
+        values = -(-width * BITS[self.data_type] // 8)
+        if not self.is_quantised:
+            return values
+        return -(-(values + SCALE_AND_BIAS_BYTES) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+
     def row_bytes(self, width: _Width) -> _Width:
-        return width * self.value_bytes + self.state_bytes(width)
+        return self.weight_bytes(width) + self.state_bytes(width)
 
 
 class Workload(Model):
@@ -168,6 +194,7 @@ class Workload(Model):
         default=None, description="samples a step on all ranks together"
     )
     optimizer: OptimizerField = "sgd"
+    inference: Flag = Field(default=False, description="the tables are only read: no optimizer, no backward")
     reserve: Annotated[float, Field(ge=0, lt=1), FRACTION] = Field(
         default=DEFAULT_RESERVE, description="the share of each device that is kept for the dense model"
     )
@@ -194,6 +221,11 @@ class Workload(Model):
             if first.setdefault(table.name, index) != index:
                 raise PlacedError(
                     ("tables", index, "name"), f"tables[{first[table.name]}] has this name too; rename one"
+                )
+            if (table.is_quantised or table.inference) and not self.inference and not table.options:
+                raise PlacedError(
+                    ("tables", index, "data_type" if table.is_quantised else "inference"),
+                    "such a table cannot be trained; set inference: true for the workload",
                 )
         for index, rule in enumerate(self.constraints):
             self._matching(rule.tables, ("constraints", index, "tables"))
@@ -229,7 +261,8 @@ class Workload(Model):
         return {
             table.name: table.model_copy(
                 update={
-                    "optimizer": table.optimizer or self.optimizer,
+                    "optimizer": None if self.inference else table.optimizer or self.optimizer,
+                    "inference": self.inference,
                     "constraints": ruled[table.name].overlaid(table.constraints),
                 }
             )
@@ -237,13 +270,20 @@ class Workload(Model):
         }
 
     def groups(self) -> list[list[str]]:
-        """The names of all tables, in the groups that must share their ranks."""
+        """The names of all tables, in the groups that must share their ranks or, in a tower, their host."""
         group_of: dict[str, list[str]] = {}
         for index, patterns in enumerate(self.together):
             group = self._matching(patterns, ("together", index))
             for name in group:
                 if group_of.setdefault(name, group) is not group:
                     raise PlacedError(("together", index), f"{name!r} is in two groups; merge them")
+        towers: dict[str, list[str]] = {}
+        for table in self.tables:
+            if table.options and table.name in group_of:
+                raise PlacedError(("together",), f"{table.name!r} has options of its own; give it a tower")
+            if table.tower:
+                group_of[table.name] = towers.setdefault(table.tower, [])
+                group_of[table.name].append(table.name)
         groups = (group_of.get(table.name, [table.name]) for table in self.tables)
         return list({group[0]: group for group in groups}.values())
 

@@ -100,7 +100,7 @@ def test_elastic_training_on_4_then_2_then_3_ranks_ends_where_the_unsharded_run_
 
 
 def test_a_plan_for_other_ranks_stops_the_job_with_one_message():
-    done = torchrun(1, "-m", "coshard_torch.train", "--plan", ROOT / "tests/plans/h100-2.json")
+    done = torchrun(1, "-m", "coshard_torch.train", "--plan", ROOT / "tests/plans/cached.json")
     assert done.returncode != 0
     assert "error: the plan is for a world size of 2, and the job has 1" in done.stderr
     assert "coshard_torch/" not in done.stderr

@@ -267,19 +267,7 @@ def test_parameter_constraints(wanted, expected):
     assert (found.stochastic_rounding, found.cache_params) == (False, wanted.get("cache_params"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "enumerator",
-        "proposer",
-        "partitioner",
-        "performance_model",
-        "stats",
-        "callbacks",
-        "timeout_seconds",
-        "plan_loader",
-    ],
-)
+@pytest.mark.parametrize("name", ["performance_model", "callbacks", "timeout_seconds", "plan_loader"])
 def test_an_argument_that_cannot_be_honoured_is_refused_by_name(name):
     with pytest.raises(PlannerError, match=f"the argument {name} is not supported"):
         Planner(Topology(2, "cuda"), **{name: 5})

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface, EmbeddingCollectionInterface
 from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
 
 from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.targets import NATIVE, TORCHREC
-from coshard.workload.model import Table, TargetName, Workload
+from coshard.workload.model import Optimizer, Table, TargetName, Workload
 from coshard_torch.planning.constraints import (
     layout_constraints,
     traffic_fields,
@@ -26,9 +27,12 @@ from coshard_torch.planning.constraints import (
 from coshard_torch.sharding.options import fused_options, planned_optimizer
 from coshard_torch.sharding.sharder import CollectionSharder, sharders
 from coshard_torch.sharding.tables import table_of
+from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder
 
 # TorchRec's planner assumes it when given none.
 DEFAULT_BATCH_SIZE = 512
+# The path of a table's collection, and its name there.
+TableKey = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,20 @@ class Collection:
     @property
     def is_ours(self) -> bool:
         return isinstance(self.sharder, CollectionSharder)
+
+    @cached_property
+    def configs(self) -> dict[str, tuple[Any, bool]]:
+        """Each table's config, and whether it is weighted, from the plain collections inside the module."""
+        found: dict[str, tuple[Any, bool]] = {}
+        inner: Any
+        for inner in self.module.modules():
+            if isinstance(inner, EmbeddingCollectionInterface):
+                found |= {config.name: (config, False) for config in inner.embedding_configs()}
+            elif isinstance(inner, EmbeddingBagCollectionInterface):
+                found |= {
+                    config.name: (config, inner.is_weighted()) for config in inner.embedding_bag_configs()
+                }
+        return found
 
 
 def find_collections(model: nn.Module, given: Sequence[Any]) -> list[Collection]:
@@ -61,8 +79,27 @@ def find_collections(model: nn.Module, given: Sequence[Any]) -> list[Collection]
     return [collection for collection in walk("", model) if collection.weights]
 
 
-def target_of(collections: Sequence[Collection]) -> TargetName:
-    return (NATIVE if any(collection.is_ours for collection in collections) else TORCHREC).name
+def with_only(collections: Sequence[Collection], keys: Container[TableKey]) -> list[Collection]:
+    reduced = (
+        replace(
+            each, weights={name: weight for name, weight in each.weights.items() if (each.path, name) in keys}
+        )
+        for each in collections
+    )
+    return [each for each in reduced if each.weights]
+
+
+def target_of(collections: Sequence[Collection], stated: Container[TableKey] = ()) -> TargetName:
+    """Our sharders run a table with `stated` options just as TorchRec's would."""
+    keys = ((each.path, name) for each in collections if each.is_ours for name in each.weights)
+    return (NATIVE if any(key not in stated for key in keys) else TORCHREC).name
+
+
+def planned_names(collections: Sequence[Collection]) -> dict[TableKey, str]:
+    """A table whose name stands in several collections is planned under its path as well."""
+    counts = Counter(name for collection in collections for name in collection.weights)
+    keys = ((collection.path, name) for collection in collections for name in collection.weights)
+    return {(path, name): f"{path}.{name}" if counts[name] > 1 else name for path, name in keys}
 
 
 def workload_of(
@@ -76,54 +113,64 @@ def workload_of(
 
 
 def describe(
-    collections: Sequence[Collection], batch_size: int, constraints: Mapping[str, Any], device: str
+    collections: Sequence[Collection],
+    batch_size: int,
+    constraints: Mapping[str, Any],
+    device: str,
+    stated: Mapping[TableKey, Table] | None = None,
 ) -> Workload:
+    """`stated` are tables that have been described already, with their sharders' own options."""
     if not collections:
         raise InputError("the model has no module that these sharders shard")
-    names = Counter(name for collection in collections for name in collection.weights)
-    if unknown := sorted(set(constraints) - set(names)):
+    names, stated = planned_names(collections), stated or {}
+    if unknown := sorted(set(constraints) - {name for _, name in names}):
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
-    has_ours, prefetches = any(collection.is_ours for collection in collections), False
+    has_ours, prefetches = target_of(collections, stated) == NATIVE.name, False
     tables = []
     for collection in collections:
-        configs = _configs(collection)
+        configs = collection.configs
         for name, weight in collection.weights.items():
-            config, weighted = configs[name]
-            wanted = constraints.get(name)
+            fields: dict[str, Any] = {"name": names[collection.path, name], "module": collection.path}
+            if (collection.path, name) in stated:
+                tables.append(stated[collection.path, name].model_copy(update=fields))
+                continue
+            if name not in configs or isinstance(
+                collection.module, EmbeddingTower | EmbeddingTowerCollection
+            ):
+                raise InputError(
+                    f"{collection.path or 'the model'}: "
+                    f"Coshard does not model a {type(collection.module).__name__}; "
+                    "plan it with coshard_torch.Planner, which asks its sharder"
+                )
+            (config, weighted), wanted = configs[name], constraints.get(name)
             try:
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))
-                fields = traffic_fields(wanted, len(config.feature_names or [name]), batch_size) | {
-                    "name": f"{collection.path}.{name}" if names[name] > 1 else name,
-                    "module": collection.path,
+                fields |= traffic_fields(wanted, len(config.feature_names or [name]), batch_size) | {
                     "optimizer": planned_optimizer(options),
                     "target": TORCHREC.name if has_ours and not collection.is_ours else None,
                     "constraints": layout_constraints(wanted, collection.sharder, device, options),
+                    "dense_kernel": collection.is_ours and wants_dense_kernel(wanted),
                 }
                 prefetches |= wants_prefetching(wanted, options)
-                fields["dense_kernel"] = collection.is_ours and wants_dense_kernel(wanted)
             except InputError as error:
                 raise InputError(f"table {name!r}: {error}") from None
             tables.append(table_of(config, weighted, **fields))
     return _with_common_optimizer(
-        tables, batch_size=batch_size, pipeline="prefetch" if prefetches else "none"
+        tables,
+        batch_size=batch_size,
+        pipeline="prefetch" if prefetches else "none",
+        inference=all(isinstance(each.sharder, BaseQuantEmbeddingSharder) for each in collections),
     )
 
 
-def _configs(collection: Collection) -> dict[str, tuple[Any, bool]]:
-    """Each table's config, and whether it is weighted, from the plain collections inside the module."""
-    found: dict[str, tuple[Any, bool]] = {}
-    for inner in collection.module.modules():
-        if isinstance(inner, EmbeddingCollection):
-            found |= {config.name: (config, False) for config in inner.embedding_configs()}
-        elif isinstance(inner, EmbeddingBagCollection) or hasattr(inner, "fused_optimizer"):
-            bags: Any = inner
-            found |= {config.name: (config, bags.is_weighted()) for config in bags.embedding_bag_configs()}
-    if isinstance(collection.module, EmbeddingTower | EmbeddingTowerCollection) or set(
-        collection.weights
-    ) - set(found):
-        kind = type(collection.module).__name__
-        raise InputError(f"{collection.path or 'the model'}: {kind} is not supported; use TorchRec's planner")
-    return found
+def optimizer_of(collection: Collection, name: str) -> Optimizer:
+    """Of a table that Coshard does not model. One that it cannot read is taken to be the default."""
+    try:
+        return planned_optimizer(
+            fused_options(collection.weights[name], getattr(collection.sharder, "fused_params", None))
+        )
+    except InputError:
+        return "sgd"
 
 
 def _with_common_optimizer(tables: list[Table], **settings: object) -> Workload:

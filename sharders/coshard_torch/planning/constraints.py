@@ -14,7 +14,7 @@ from coshard.errors import InputError
 from coshard.planning.narrowing import CACHE_FRACTIONS
 from coshard_torch.sharding.sharder import CollectionSharder
 
-_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
+PLAIN_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
 _TYPES = [sharding_type.value for sharding_type in ShardingType]
 # A feature processor weighs ids by their place in the bag, which a row split loses.
 _ROW_SPLITS = ("row_wise", "table_row_wise", "grid_shard")
@@ -44,10 +44,7 @@ def wants_dense_kernel(wanted: Any) -> bool:
 
     It has none for data-parallel.
     """
-    types, kernels = (
-        {_value(each) for each in getattr(wanted, name, None) or []}
-        for name in ("sharding_types", "compute_kernels")
-    )
+    types, kernels = (set(asked_for(wanted, name)) for name in ("sharding_types", "compute_kernels"))
     return kernels == {"dense"} or (types == {"data_parallel"} and "fused" not in kernels)
 
 
@@ -59,14 +56,17 @@ def wants_prefetching(wanted: Any, options: Mapping[str, Any]) -> bool:
 def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("key_value_params", "use_virtual_table"):
         if getattr(wanted, name, None):
-            raise InputError(f"the constraint {name} is not supported; use TorchRec's planner")
+            raise InputError(
+                f"the constraint {name} is not supported here; use Planner with TorchRec's sharders"
+            )
     if getattr(wanted, "device_group", None) not in (None, device):
         raise InputError(f"the constraint device_group={wanted.device_group!r} is not the topology's device")
-    asked_types = [_value(each) for each in getattr(wanted, "sharding_types", None) or []]
-    asked_kernels = {_value(each) for each in getattr(wanted, "compute_kernels", None) or []}
-    if asked_kernels and not asked_kernels & _KERNELS:
+    asked_types = asked_for(wanted, "sharding_types")
+    asked_kernels = set(asked_for(wanted, "compute_kernels"))
+    if asked_kernels and not asked_kernels & PLAIN_KERNELS:
         raise InputError(
-            f"compute_kernels {sorted(asked_kernels)} are not supported; use {', '.join(sorted(_KERNELS))}"
+            f"compute_kernels {sorted(asked_kernels)} are not supported; "
+            f"use {', '.join(sorted(PLAIN_KERNELS))}"
         )
 
     is_ours = isinstance(sharder, CollectionSharder)
@@ -75,7 +75,9 @@ def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[
     types = [each for each in sharder.sharding_types(like) if not asked_types or each in asked_types]
     if isinstance(sharder, FeatureProcessedEmbeddingBagCollectionSharder):
         types = [each for each in types if each not in _ROW_SPLITS]
-    kernels = {each: set(sharder.compute_kernels(each, like)) & (asked_kernels or _KERNELS) for each in types}
+    kernels = {
+        each: set(sharder.compute_kernels(each, like)) & (asked_kernels or PLAIN_KERNELS) for each in types
+    }
     if is_ours and "data_parallel" in kernels and "fused" in asked_kernels:
         kernels["data_parallel"] = {"fused"}
     allowed = [each for each in _TYPES if kernels.get(each)]
@@ -84,7 +86,7 @@ def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[
             f"{type(sharder).__name__} runs none of the sharding_types and compute_kernels asked for"
         )
 
-    is_plain = is_ours or type(sharder) in (EmbeddingBagCollectionSharder, EmbeddingCollectionSharder)
+    is_plain = is_ours or has_plain_sharder(sharder)
     unrestricted = is_plain and not asked_types and allowed == [each for each in _TYPES if each in types]
     constraints = {
         "layouts": None if unrestricted else allowed,
@@ -112,5 +114,10 @@ def _memory(wanted: Any, kernels: set[str], options: Mapping[str, Any]) -> dict[
     }
 
 
-def _value(choice: Any) -> str:
-    return str(getattr(choice, "value", choice))
+def asked_for(wanted: Any, name: str) -> list[str]:
+    """The `sharding_types` or the `compute_kernels` of a `ParameterConstraints`, which may be None."""
+    return [str(getattr(each, "value", each)) for each in getattr(wanted, name, None) or []]
+
+
+def has_plain_sharder(sharder: Any) -> bool:
+    return type(sharder) in (EmbeddingBagCollectionSharder, EmbeddingCollectionSharder)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torchrec.distributed.comm import get_topology_domain_multiple
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import (
     CacheParams,
@@ -23,16 +22,18 @@ from coshard.files.schema import suggest
 from coshard.files.text import StrPath
 from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
-from coshard.targets import TORCHREC
+from coshard.targets import stock_target_of
 from coshard.topology.hardware import HardwareProfile
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
+    TableKey,
     describe,
     find_collections,
     target_of,
 )
-from coshard_torch.planning.machines import machine_of
+from coshard_torch.planning.constraints import PLAIN_KERNELS
+from coshard_torch.planning.machines import machine_of, placement_of
 from coshard_torch.sharding.collection_plan import (
     HANDED_ON,
     CollectionPlan,
@@ -42,6 +43,7 @@ from coshard_torch.sharding.collection_plan import (
 )
 from coshard_torch.sharding.sharder import sharders as our_sharders
 from coshard_torch.upstream.torch import EnumerableShardingSpec, ShardMetadata
+from coshard_torch.upstream.torchrec import job_pod_size
 
 
 def sharding_plan(plan: Plan | StrPath, model: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
@@ -106,47 +108,54 @@ def collection_plan(
 ) -> CollectionPlan:
     """`names` maps a collection's tables to their names in the plan."""
     tables = {
-        name: TablePlan(
-            plan.layouts[planned],
-            plan.tables[planned].shape,
-            fused_params_of((constraints or {}).get(name)),
-            _kernel_of(plan, planned),
-        )
-        for name, planned in names.items()
+        name: table_plan(plan, planned, (constraints or {}).get(name)) for name, planned in names.items()
     }
     return CollectionPlan(tables, plan.world_size, plan.machine.pod_ranks, plan.exchange_dtype, plan.digest)
 
 
-def _kernel_of(plan: Plan, name: str) -> str:
+def table_plan(plan: Plan, name: str, wanted: Any = None) -> TablePlan:
     """In a plan for stock sharders, every data-parallel table is on the dense kernel."""
-    table = plan.tables[name]
+    table, layout = plan.tables[name], plan.layouts[name]
     is_stock = plan.runner_of(table).is_stock
-    is_dense = table.dense_kernel or (is_stock and kind_of(plan.layouts[name], table.shape) == "replicated")
-    return "dense" if is_dense else "fused"
+    is_dense = table.dense_kernel or (is_stock and kind_of(layout, table.shape) == "replicated")
+    kernel = "dense" if is_dense else "fused"
+    return TablePlan(layout, table.shape, fused_params_of(wanted), kernel, table.dense_optimizer_only)
 
 
-def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints: Mapping[str, Any]) -> Any:
+def to_sharding_plan(
+    plan: Plan,
+    collections: Sequence[Collection],
+    constraints: Mapping[str, Any],
+    stated: Mapping[TableKey, Any] | None = None,
+) -> Any:
+    """`stated` has the entries of the tables with options of their own, if the plan has just been made."""
     entries, unused = {}, dict.fromkeys(plan.tables)
     for collection in collections:
         names = {name: planned_name(plan, collection.path, name) for name in collection.weights}
         for name, planned in names.items():
             unused.pop(planned, None)
-            if (shape := tuple(collection.weights[name].shape)) != plan.tables[planned].shape:
+            shape, table = tuple(collection.weights[name].shape), plan.tables[planned]
+            if table.inference and not table.options and name in collection.configs:
+                # A quantised module lists its weights as bytes, with or without their scales.
+                shape = shape[0], collection.configs[name][0].embedding_dim
+            if shape != table.shape:
                 raise InputError(
                     f"table {name!r} has the shape {shape} in the model, and {plan.tables[planned].shape} "
                     "in the plan; plan again"
                 )
-        if collection.is_ours:
+        members = [(plan.tables[planned], plan.layouts[planned]) for planned in names.values()]
+        if collection.is_ours and not any(table.options for table, _ in members):
             entries[collection.path] = collection_plan(plan, names, constraints)
-        else:
-            stock = {
-                name: _parameter_sharding(plan, planned, constraints.get(name))
+            continue
+        entries[collection.path] = EmbeddingModuleShardingPlan(
+            {
+                name: (stated or {}).get((collection.path, name))
+                or _parameter_sharding(plan, planned, constraints.get(name))
                 for name, planned in names.items()
             }
-            TORCHREC.check_collection(
-                [(plan.tables[planned], plan.layouts[planned]) for planned in names.values()]
-            )
-            entries[collection.path] = EmbeddingModuleShardingPlan(stock)
+        )
+        if modelled := [member for member in members if not member[0].options]:
+            stock_target_of(modelled[0][0]).check_collection(modelled)
     if unused:
         raise InputError(
             f"the plan's table {next(iter(unused))!r} is not in the model; plan again for this model"
@@ -156,9 +165,15 @@ def to_sharding_plan(plan: Plan, collections: Sequence[Collection], constraints:
 
 def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
     machine = plan.machine
-    stock = TORCHREC.sharding(plan.tables[name], plan.layouts[name], machine)
+    stock = stock_target_of(plan.tables[name]).sharding(plan.tables[name], plan.layouts[name], machine)
+    if stock.compute_kernel.replace("quant", "fused") not in PLAIN_KERNELS:
+        raise InputError(
+            f"table {name!r} has the kernel {stock.compute_kernel}, "
+            "whose settings a plan file does not hold; "
+            "call Planner with start_from set to this plan"
+        )
     is_by_pod = stock.sharding_type in ("table_row_wise", "grid_shard") and machine.pod_size > 1
-    if is_by_pod and dist.is_initialized() and (get_topology_domain_multiple() or 1) != machine.pod_size:
+    if is_by_pod and dist.is_initialized() and job_pod_size() != machine.pod_size:
         raise InputError(
             f"table {name!r} is cut over a pod of {machine.pod_size} hosts, and stock sharders would group "
             f"ranks otherwise; set TOPOLOGY_DOMAIN_MULTIPLE={machine.pod_size}, or plan again with pod_size 1"
@@ -168,15 +183,11 @@ def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
         cache = cache or CacheParams()
         cache.load_factor = stock.cache_load_factor
 
-    def place(rank: int) -> str:
-        index = "" if machine.on_cpu else f":{rank % machine.local_world_size}"
-        return f"rank:{rank}/{machine.compute_device}{index}"
-
     spec = None
     if stock.sharding_type != "data_parallel":
         try:
             spec = EnumerableShardingSpec(
-                [ShardMetadata([*s.offsets], [*s.sizes], place(s.rank)) for s in stock.shards]
+                [ShardMetadata([*s.offsets], [*s.sizes], placement_of(s.rank, machine)) for s in stock.shards]
             )
         except RuntimeError:
             raise InputError(

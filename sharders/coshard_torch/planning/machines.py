@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torchrec.distributed.comm import get_local_size, get_topology_domain_multiple
+from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import Topology as StockTopology
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 
@@ -22,7 +22,12 @@ from coshard.topology.settling import capacities_of, needed_figures, resolve, se
 from coshard.topology.topology import OPTIONAL_ARGUMENTS, check_device
 from coshard.workload.model import DEFAULT_RESERVE
 from coshard_torch.comm.group import Group
-from coshard_torch.upstream.torchrec import BasicCommsBandwidths, CustomTopologyData
+from coshard_torch.upstream.torchrec import (
+    BasicCommsBandwidths,
+    CustomTopologyData,
+    job_pod_size,
+    make_topology,
+)
 
 
 def machine_of(topology: Any, hardware: HardwareProfile | str | None, group: Group | None = None) -> Machine:
@@ -35,6 +40,40 @@ def machine_of(topology: Any, hardware: HardwareProfile | str | None, group: Gro
     )
 
 
+def stock_topology(machine: Machine, like: str | None = None, given: Any = None) -> Any:
+    """`given`, if that is TorchRec's. Else the machine as TorchRec describes it, which knows no NPU."""
+    if isinstance(given, StockTopology):
+        return given
+    hbm, ddr = machine.capacity(0).astype(int).T.tolist()
+    # Given a capacity for each rank, TorchRec's enumerator cuts rows by them, even where all are equal.
+    by_rank = {
+        "custom_topology_data": CustomTopologyData({"hbm_cap": hbm, "ddr_cap": ddr}, machine.world_size)
+    }
+    figures = {
+        name: getattr(machine, name)
+        for name, default in OPTIONAL_ARGUMENTS.items()
+        if isinstance(default, float)
+    }
+    return make_topology(
+        world_size=machine.world_size,
+        compute_device=like or ("cpu" if machine.on_cpu else "cuda"),
+        local_world_size=machine.local_world_size,
+        pod_size=machine.pod_size,
+        **figures | {"hbm_mem_bw": machine.memory_bw, "intra_host_bw": machine.near_bw},
+        **by_rank if len({*zip(hbm, ddr, strict=True)}) > 1 else {"hbm_cap": hbm[0], "ddr_cap": ddr[0]},
+    )
+
+
+def placement_of(rank: int, machine: Machine) -> str:
+    index = "" if machine.on_cpu else f":{rank % machine.local_world_size}"
+    return f"rank:{rank}/{machine.compute_device}{index}"
+
+
+def default_reservation() -> Any:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return HeuristicalStorageReservation(DEFAULT_RESERVE)
+
+
 def reserved(
     machine: Machine,
     reservation: Any,
@@ -44,17 +83,8 @@ def reserved(
     constraints: Mapping[str, Any],
 ) -> tuple[Machine, float]:
     """The machine and the workload's `reserve` that leave what the reservation leaves."""
-    if reservation is None:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            reservation = HeuristicalStorageReservation(DEFAULT_RESERVE)
     hbm, ddr = machine.capacity(0).astype(int).T.tolist()
-    stock = StockTopology(
-        machine.world_size,
-        "cpu" if machine.on_cpu else "cuda",
-        local_world_size=machine.local_world_size,
-        custom_topology_data=CustomTopologyData({"hbm_cap": hbm, "ddr_cap": ddr}, machine.world_size),
-        created_by_factory=True,
-    )
+    stock = stock_topology(machine)
     left = _capacities(reservation.reserve(stock, batch_size, model, list(sharders), dict(constraints)))
     usable = left["ddr_cap" if machine.on_cpu else "hbm_cap"]
     if min(usable) <= 0:
@@ -79,8 +109,8 @@ def _of_stock(topology: Any, profile: HardwareProfile | None) -> Machine:
             "the topology's generalized_comms_bandwidths is not supported; give the two bandwidths"
         )
     # The defaults are those of the installed TorchRec, since vendors patch them: Ascend's has 128 GiB.
-    unset = StockTopology(
-        topology.world_size, "cpu" if topology.compute_device == "cpu" else "cuda", created_by_factory=True
+    unset = make_topology(
+        world_size=topology.world_size, compute_device="cpu" if topology.compute_device == "cpu" else "cuda"
     )
     given, defaults = _capacities(topology), _capacities(unset)
     for name in (name for name, default in OPTIONAL_ARGUMENTS.items() if isinstance(default, float)):
@@ -97,7 +127,9 @@ def _of_stock(topology: Any, profile: HardwareProfile | None) -> Machine:
         if not np.allclose(value, defaults[name], rtol=1e-9) or name not in from_profile
     }
     # TorchRec's sharders form their groups by the job's own pods, so a profile's are not assumed.
-    stated["pod_size"] = topology.intra_group_size // topology.local_world_size
+    stated["pod_size"] = (
+        getattr(topology, "intra_group_size", topology.local_world_size) // topology.local_world_size
+    )
     machine = settle(topology.compute_device, topology.world_size, topology.local_world_size, stated, profile)
     bare = tuple(
         name
@@ -111,7 +143,7 @@ def _of_running_job(profile: HardwareProfile | None, group: Group | None) -> Mac
     if not dist.is_initialized():
         raise InputError("no job is running to read the topology from; pass topology=")
     group = group or Group()
-    stated: dict[str, Any] = {"pod_size": get_topology_domain_multiple() or 1}
+    stated: dict[str, Any] = {"pod_size": job_pod_size()}
     if group.device.type != "cpu" and (profile is None or profile.hbm_cap is None):
         stated["hbm_cap"] = (
             torch.get_device_module(group.device.type).get_device_properties(group.device).total_memory

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,23 +17,23 @@ from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 from coshard.api import Plan
 from coshard.errors import CoshardError, InputError, NoPlanError
 from coshard.files.document import parse_document
+from coshard.files.text import StrPath
 from coshard.plan_file import parse_plan
-from coshard.planning.attempt import draft
-from coshard.planning.planner import search
-from coshard.report.summary import banded_accumulators
 from coshard.topology.files import as_profile
 from coshard.topology.hardware import HardwareProfile
-from coshard.workload.model import Pipeline
+from coshard.workload.files import read_workload
+from coshard.workload.model import Pipeline, Workload
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
-    describe,
+    TableKey,
     find_collections,
-    target_of,
+    with_only,
 )
 from coshard_torch.planning.conversion import to_sharding_plan
-from coshard_torch.planning.machines import machine_of, reserved
+from coshard_torch.planning.machines import default_reservation, machine_of
+from coshard_torch.planning.request import Request, Wishes
 
 
 class _Refused(PlannerError, InputError):
@@ -49,6 +50,10 @@ class Planner(ShardingPlanner):
     `topology` is TorchRec's, a `coshard.Topology`, a `Cluster`, or None for the running job's.
     `hardware` is a profile or a preset's name. `dense_ms` and `pipeline` are a workload's; a cache with
     `prefetch_pipeline` implies the prefetching pipeline. After planning, `last_plan` is the `coshard.Plan`.
+
+    `start_from` is the plan that runs now: a `ShardingPlan`, a `coshard.Plan` or its file. The new plan stays
+    close to it, and the checkpoints that were saved under it still load. `workload` is a `coshard.Workload`
+    or its file, and gives the tables their measured skew and pooling.
     """
 
     def __init__(
@@ -70,15 +75,12 @@ class Planner(ShardingPlanner):
         hardware: HardwareProfile | str | None = None,
         dense_ms: float = 0.0,
         pipeline: Pipeline | None = None,
+        start_from: Any = None,
+        workload: Workload | StrPath | None = None,
     ) -> None:
-        own_search = "Coshard has its own candidates, costs and search"
         unsupported = {
-            "enumerator": (enumerator, own_search),
-            "proposer": (proposer, own_search),
-            "partitioner": (partitioner, own_search),
-            "performance_model": (performance_model, own_search),
-            "callbacks": (callbacks, own_search),
-            "stats": (stats, "save last_plan, and read it with `coshard show`"),
+            "performance_model": (performance_model, "Coshard judges a plan by its own timeline"),
+            "callbacks": (callbacks, "last_plan would no longer be the plan that runs"),
             "timeout_seconds": (timeout_seconds, "the search is bounded by work, so that plans repeat"),
             "plan_loader": (plan_loader, "load a saved plan with coshard_torch.sharding_plan"),
         }
@@ -88,18 +90,37 @@ class Planner(ShardingPlanner):
                     raise InputError(f"the argument {name} is not supported: {reason}; remove it")
             self._hardware = as_profile(hardware)
             self._machine = None if topology is None else machine_of(topology, self._hardware)
-        self._batch_size = batch_size or DEFAULT_BATCH_SIZE
-        self._reservation, self._constraints = storage_reservation, constraints or {}
-        self._step = {"dense_ms": dense_ms} | ({"pipeline": pipeline} if pipeline else {})
+            measured = (
+                workload if workload is None or isinstance(workload, Workload) else read_workload(workload)
+            )
+        replaced = [
+            name for name, value in {"proposer": proposer, "partitioner": partitioner}.items() if value
+        ]
+        if replaced and not (dist.is_initialized() and dist.get_rank()):
+            names = " and the ".join(replaced)
+            warnings.warn(
+                f"Coshard's own search takes the place of the {names}, which it does not use", stacklevel=2
+            )
+        self._wishes = Wishes(
+            topology,
+            batch_size or DEFAULT_BATCH_SIZE,
+            constraints or {},
+            enumerator,
+            storage_reservation or default_reservation(),
+            stats if isinstance(stats, list) else [stats] * (stats is not None),
+            debug,
+            start_from,
+            measured,
+            {name: value for name, value in {"dense_ms": dense_ms, "pipeline": pipeline}.items() if value},
+        )
         self.last_plan: Plan | None = None
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
         """The `ShardingPlan`. It is the same on every rank that is given the same inputs."""
         sharders = get_default_sharders() if sharders is None else sharders
-        if not (collections := find_collections(module, sharders)):
-            return ShardingPlan({})
+        collections = find_collections(module, sharders)
         with _as_planner_errors():
-            return self._adopt(self._search(module, sharders, collections, None), collections)
+            return self._adopt(*self._search(module, sharders, collections, None), collections)
 
     def collective_plan(
         self, module: nn.Module, sharders: Sequence[Any] | None = None, pg: Any = None
@@ -109,13 +130,13 @@ class Planner(ShardingPlanner):
             raise _Refused("collective_plan needs a running job; call plan() instead")
         sharders = get_default_sharders() if sharders is None else sharders
         group, collections = Group(pg), find_collections(module, sharders)
-        if not collections:
-            return ShardingPlan({})
         outcome: dict[str, Any] = {}
         cause = None
         if group.rank == 0:
             try:
-                outcome["plan"] = self._search(module, sharders, collections, group).to_json()
+                plan, stated = self._search(module, sharders, collections, group)
+                # As in TorchRec, a sharder's own entries travel pickled, since they may be of any class.
+                outcome = {"plan": plan and plan.to_json(), "stated": pickle.dumps(stated).hex()}
             except Exception as error:  # Whatever it was, the other ranks must not be left waiting.
                 expected = isinstance(error, CoshardError | PlannerError)
                 outcome["error"] = str(error) if expected else f"planning failed on rank 0: {error!r}"
@@ -123,10 +144,9 @@ class Planner(ShardingPlanner):
                 outcome["constraints_at_fault"] = getattr(error, "constraints_at_fault", False)
         outcome = group.broadcast_data(outcome)
         with _as_planner_errors():
-            if "plan" in outcome:
-                return self._adopt(
-                    Plan.of(parse_plan(parse_document(outcome["plan"], "plan.json"))), collections
-                )
+            if "error" not in outcome:
+                plan = outcome["plan"] and Plan.of(parse_plan(parse_document(outcome["plan"], "plan.json")))
+                return self._adopt(plan, pickle.loads(bytes.fromhex(outcome["stated"])), collections)
             if outcome["proved"] is None:
                 raise InputError(outcome["error"]) from cause
             raise NoPlanError(
@@ -135,27 +155,25 @@ class Planner(ShardingPlanner):
 
     def _search(
         self, model: nn.Module, sharders: Sequence[Any], collections: list[Collection], group: Group | None
-    ) -> Plan:
+    ) -> tuple[Plan | None, dict[TableKey, Any]]:
+        """The plan, and the entries of the tables that were enumerated. There is no plan without tables."""
+        if not collections:
+            return None, {}
         machine = self._machine or machine_of(None, self._hardware, group)
-        workload = describe(collections, self._batch_size, self._constraints, machine.compute_device)
-        machine, reserve = reserved(
-            machine, self._reservation, self._batch_size, model, sharders, self._constraints
-        )
-        wire = next((c.sharder.exchange_dtype for c in collections if c.is_ours), None)
-        rules = [{"tables": "*", "column_splits": True}]
-        workload = workload.replace(reserve=reserve, exchange_dtype=wire, constraints=rules, **self._step)
-        plan = Plan.of(search(draft(workload, machine, target_of(collections))))
-        if split := banded_accumulators(plan):
-            warnings.warn(
-                "as in TorchRec, a column split gives each band its own row-wise Adagrad accumulator, which "
-                f"changes the arithmetic of {', '.join(split)}; min_partition can forbid it",
-                stacklevel=3,
-            )
-        return plan
+        request = Request(self._wishes, model, sharders, collections, machine)
+        if not request.collections:
+            return None, {}
+        plan = Plan.of(request.plan())
+        request.report(plan)
+        return plan, request.stated_entries(plan)
 
-    def _adopt(self, plan: Plan, collections: list[Collection]) -> Any:
+    def _adopt(self, plan: Plan | None, stated: dict[TableKey, Any], collections: list[Collection]) -> Any:
         self.last_plan = plan
-        return to_sharding_plan(plan, collections, self._constraints)
+        if plan is None:
+            return ShardingPlan({})
+        if self._wishes.enumerator is not None:
+            collections = with_only(collections, stated)
+        return to_sharding_plan(plan, collections, self._wishes.constraints, stated)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class TablePlan:
     shape: TableShape
     fused_params: Mapping[str, Any] = field(default_factory=dict)
     compute_kernel: str = "fused"
+    dense_optimizer_only: bool = False
 
     @property
     def sharding_type(self) -> str:

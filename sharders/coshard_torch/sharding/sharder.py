@@ -147,7 +147,8 @@ class CollectionSharder(BaseEmbeddingSharder):
             try:
                 options = fused_options(weight, self.fused_params) | dict(plan[name].fused_params)
                 # An optimizer that was declared for the table itself trains it, as in the unsharded model.
-                if plan[name].compute_kernel == "dense" and not declared_optimizers(weight):
+                is_declared = declared_optimizers(weight) and not plan[name].dense_optimizer_only
+                if plan[name].compute_kernel == "dense" and not is_declared:
                     optimizers.append(OptimizerSpec(frozen=not weight.requires_grad, external=True))
                 else:
                     optimizers.append(optimizer_spec(options, frozen=not weight.requires_grad))

@@ -22,7 +22,14 @@ from coshard_torch.stores.initial import fill_uniform
 def table_of(config: Any, weighted: bool, **fields: Any) -> Table:
     """From an `EmbeddingBagConfig` or an `EmbeddingConfig`. `fields` add to what it says."""
     if getattr(config, "use_virtual_table", False):
-        raise InputError(f"table {config.name!r}: use_virtual_table is not supported; use TorchRec's planner")
+        raise InputError(
+            f"table {config.name!r}: use_virtual_table is not supported; use TorchRec's sharders"
+        )
+    if config.data_type.name not in ("FP32", "FP16"):
+        raise InputError(
+            f"table {config.name!r}: the data_type {config.data_type.name} cannot be trained; "
+            "use FP32 or FP16"
+        )
     features = config.feature_names or [config.name]
     data = {
         "name": config.name,

@@ -1,15 +1,18 @@
 """torch's private names."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import distributed_c10d
 from torch.distributed._shard.metadata import ShardMetadata
 from torch.distributed._shard.sharded_tensor import ShardedTensor, custom_sharded_op_impl
 from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
 from torch.distributed._shard.sharded_tensor.shard import Shard
 from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
+from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torch.utils._pytree import tree_map_only
@@ -27,6 +30,7 @@ __all__ = [
     "make_sharded_tensor",
     "mark_as_fused",
     "optimizers_in_backward",
+    "start_of_values",
     "timeout_of",
     "tree_map_only",
     "writes_to",
@@ -77,6 +81,23 @@ class LazyShardedTensor(ShardedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.fetch().__reduce_ex__(protocol)
+
+
+def start_of_values(path: Path, start: int, length: int) -> int:
+    """Where in the file the values begin, of the tensor that `torch.save` wrote from `start` on.
+
+    None are read.
+    """
+    with path.open("rb") as file, FakeTensorMode():
+        view: Any = _create_file_view(file, start, length)
+        tensor = torch.load(view, map_location="cpu", weights_only=True)
+        if not tensor.is_contiguous():
+            raise ValueError("it is not stored row by row")
+        return (
+            start
+            + tensor.untyped_storage()._checkpoint_offset
+            + tensor.storage_offset() * tensor.element_size()
+        )
 
 
 def graph_is_retained() -> bool:

@@ -1,12 +1,14 @@
 """TorchRec's private names."""
 
+import inspect
 from typing import Any
 
-from torchrec.distributed import comm_ops
+from torchrec.distributed import comm, comm_ops, types
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
-from torchrec.distributed.embedding_types import BaseEmbeddingSharder
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder, BaseQuantEmbeddingSharder
 from torchrec.distributed.model_tracker import model_delta_tracker
-from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopologyData
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopologyData, Topology
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
@@ -14,24 +16,77 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 __all__ = [
     "BaseEmbeddingSharder",
+    "BaseQuantEmbeddingSharder",
     "BasicCommsBandwidths",
     "CustomTopologyData",
+    "Enumerator",
     "KJTListSplitsAwaitable",
     "LocalShardsWrapper",
     "divides_gradients",
     "get_embedding_names_by_table",
+    "job_pod_size",
     "let_trackers_see",
+    "make_topology",
     "maybe_td_to_kjt",
     "optimizer_type_to_emb_opt_type",
     "process_group_of",
     "stock_output_keys",
     "tracking_mode",
+    "unasked_storage",
 ]
+
+
+class Enumerator(EmbeddingEnumerator):
+    """TorchRec's enumerator, without two faults that keep managed collision from being planned."""
+
+    def _filter_compute_kernels(self, name: str, kernels: list[str], *others: Any, **named: Any) -> Any:
+        """Its sharder offers a GPU's host-memory kernels on a CPU too, where they cannot be priced."""
+        usable = [each for each in kernels if self._compute_device != "cpu" or "uvm" not in each]
+        return super()._filter_compute_kernels(name, usable, *others, **named)
+
+    def _get_num_buckets(self, parameter: str, module: Any) -> Any:
+        """From 1.8 on, TorchRec refuses to cut a collision module that has one bucket. That is the default,
+        and such a module is cut as in earlier releases: it makes a bucket for each rank."""
+        collision = getattr(module, "_managed_collision_collection", None)
+        modules = collision._managed_collision_modules if collision is not None else {}
+        if parameter in modules and modules[parameter].buckets() == 1:
+            return None
+        return super()._get_num_buckets(parameter, module)
+
+
+def unasked_storage(sharder: Any, weight: Any, device: str, kernel: str) -> dict[str, int]:
+    """The bytes by which a sharder's own `storage_usage` exceeds what TorchRec's estimator counts for it.
+
+    The estimator of newer releases no longer calls that method.
+    """
+    if not hasattr(types, "compute_storage_usage"):
+        return {}
+    kinds = (BaseQuantEmbeddingSharder, BaseEmbeddingSharder, types.ModuleSharder)
+    base = next(kind for kind in kinds if isinstance(sharder, kind))
+    counted = base.storage_usage(sharder, weight, device, kernel)
+    stated = sharder.storage_usage(weight, device, kernel)
+    return {tier: max(size - counted.get(tier, 0), 0) for tier, size in stated.items()}
 
 
 def divides_gradients() -> bool:
     """Whether gradients are divided by the world size: `comm_ops.set_gradient_division`."""
     return bool(comm_ops.GRADIENT_DIVISION)
+
+
+def make_topology(**arguments: Any) -> Any:
+    """Older releases know no pods.
+
+    Newer ones log a warning unless a topology claims to be from their factory.
+    """
+    known = inspect.signature(Topology.__init__).parameters
+    return Topology(
+        **{name: value for name, value in (arguments | {"created_by_factory": True}).items() if name in known}
+    )
+
+
+def job_pod_size() -> int:
+    """The hosts that stock sharders take to share their fast links."""
+    return getattr(comm, "get_topology_domain_multiple", lambda: None)() or 1
 
 
 def let_trackers_see(*module_types: type) -> None:

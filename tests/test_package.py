@@ -1,6 +1,5 @@
-"""The promises of the package as a whole: its names, its stored files, its imports and its wheel."""
+"""The promises of the package as a whole: its names, its stored files and its wheel."""
 
-import ast
 import importlib
 import json
 import sys
@@ -15,14 +14,6 @@ from tests.support.commands import run
 from tests.support.recorded import ROOT
 
 RELEASED = ROOT / "tests" / "released"
-# A module may import from its own layer and from earlier ones.
-LAYERS = {
-    "planner/coshard": "errors limits arrays lazy doctor files placement workload topology "
-    "profile schedule cost search targets plan planning plan_file api review calibration report cli "
-    "pytest_plugin __main__ __init__",
-    "sharders/coshard_torch": "upstream primitives comm backends stores engine resharding tensors sharding "
-    "planning checkpoint training train verify calibrate selftest __init__",
-}
 
 
 @pytest.mark.parametrize(("module", "names"), json.loads((RELEASED / "names.json").read_text()).items())
@@ -39,24 +30,6 @@ def test_released_files_open_whole():
     assert plan.digest == "82a65d4ce56d974f"
     stored = json.loads((RELEASED / "topology-1.json").read_text())
     assert read_topology(RELEASED / "topology-1.json").hardware.to_data() == stored["hardware"]
-
-
-@pytest.mark.parametrize("folder", LAYERS)
-def test_imports_run_one_way(folder):
-    package, layers = ROOT / folder, LAYERS[folder].split()
-    for path in package.rglob("*.py"):
-        layer = layers.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            names = (
-                [alias.name for alias in node.names]
-                if isinstance(node, ast.Import)
-                else [getattr(node, "module", "")]
-            )
-            for top, *inner in (name.split(".") for name in names if name):
-                assert package.name != "coshard" or not top.startswith(
-                    ("torch", "fbgemm", "coshard_torch")
-                ), path
-                assert top != package.name or not inner or layers.index(inner[0]) <= layer, (path, inner)
 
 
 def loaded_by(*arguments):

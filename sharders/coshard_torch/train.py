@@ -23,6 +23,7 @@ from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
 from coshard_torch.planning.machines import machine_of
+from coshard_torch.serving.exporting import id_records
 from coshard_torch.training import job
 from coshard_torch.training.clicks import GeneratedClicks, Source
 from coshard_torch.training.loop import Schedule, Trainer
@@ -90,8 +91,14 @@ def train(
         chosen, source = together(group, prepare)
         if group.rank == 0:
             say(title(chosen))
-        schedule = Schedule(steps, lr, seed, checkpoint, checkpoint_every, grow)
-        result = Trainer(with_module_names(chosen), source, group, schedule).run()
+        renamed, records = with_module_names(chosen), id_records(chosen.workload) if data else {}
+        ids = {
+            new: records[old]
+            for old, new in zip(chosen.tables, renamed.tables, strict=True)
+            if old in records
+        }
+        schedule = Schedule(steps, lr, seed, checkpoint, checkpoint_every, grow, ids)
+        result = Trainer(renamed, source, group, schedule).run()
         if group.rank == 0:
             print(*map(printable, result), sep="\n")
 

@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -26,6 +26,7 @@ from coshard.files.text import StrPath
 from coshard_torch.checkpoint import folder
 from coshard_torch.checkpoint.entries import model_entries, on_every_rank, state_entries
 from coshard_torch.checkpoint.folder import FileRecord, Manifest
+from coshard_torch.checkpoint.keys import MODEL, matching_tables
 from coshard_torch.checkpoint.loading import Loading, Saved
 from coshard_torch.checkpoint.optimizers import listed, parameter_states, tell_of_loading
 from coshard_torch.checkpoint.output_order import changed_orders, keep_orders, output_orders
@@ -114,6 +115,8 @@ def load_checkpoint(
     grow: bool = False,
     keep_output_order: bool = False,
     required: bool = False,
+    weights_only: bool = False,
+    tables: str | Sequence[str] | None = None,
 ) -> Restored | None:
     """Loads the newest checkpoint in `directory`, or the one that it is. None if there is none yet.
 
@@ -122,6 +125,9 @@ def load_checkpoint(
     A checkpoint that is damaged or does not suit the model is refused before anything is changed.
     With `keep_output_order`, each `KeyedTensor` keeps the order of keys that it had when it was saved.
     With `required`, it is an error if nothing has been saved.
+
+    With `weights_only`, no optimizer's state is read or changed. `tables` are names or patterns. With them,
+    only those tables are loaded, and the rest of the model may be another one.
     """
     group, optimizers = _group_of(model), listed(optimizers)
     found = together(group, lambda: folder.locate(Path(directory)))
@@ -132,13 +138,21 @@ def load_checkpoint(
     if found is None:
         return None
     path: Path = found
-    manifest = together(group, lambda: _verified(path, group))
+    share = slice(group.rank, None, group.size) if group else slice(None)
+    manifest = together(group, lambda: folder.verified(path, share))
     saved = together(group, lambda: Saved(path))
     with _as_sharded_tensors(model):
         state_dict = model.state_dict()
         entries = model_entries(state_dict)
-        for state in parameter_states(model, optimizers):
-            entries.update(state_entries(state, saved.not_yet_made(state)))
+        if tables is not None:
+            wanted = matching_tables(entries, [tables] if isinstance(tables, str) else tables, "the model")
+            entries = {key: entries[key] for key in wanted}
+            saved.keep_tables(wanted)
+        if weights_only:
+            saved.keep_weights()
+        for state in () if weights_only else parameter_states(model, optimizers):
+            if tables is None or MODEL + state.name in entries:
+                entries.update(state_entries(state, saved.not_yet_made(state)))
     # Ranks make the shards of some tables together, which must not be left to a step that can fail on one.
     for entry in entries.values():
         if isinstance(entry.value, LazyShardedTensor):
@@ -153,7 +167,8 @@ def load_checkpoint(
         )
         loading.finish()
     model.load_state_dict(state_dict)
-    tell_of_loading(optimizers)
+    if tables is None and not weights_only:
+        tell_of_loading(optimizers)
     if manifest is None:
         message = (
             f"{path}: it has no {folder.MANIFEST}, so its files were not checked, and its step is taken as 0"
@@ -161,7 +176,7 @@ def load_checkpoint(
         warnings.warn(message, stacklevel=2)
     elif keep_output_order:
         keep_orders(model, manifest.output_order)
-    elif changed := changed_orders(model, manifest.output_order):
+    elif tables is None and (changed := changed_orders(model, manifest.output_order)):
         warnings.warn(
             f"{path}: the output of {', '.join(changed)} has its keys in another order than when this was "
             "saved. If the model uses values() and not the keys, it now predicts wrongly; "
@@ -169,16 +184,6 @@ def load_checkpoint(
             stacklevel=2,
         )
     return restored
-
-
-def _verified(path: Path, group: Group | None) -> Manifest | None:
-    """Each rank checks its share of the files, before torch unpickles any of them."""
-    if not (path / folder.MANIFEST).exists():
-        return None
-    manifest = Manifest.read(path)
-    for name in sorted(manifest.files)[slice(group.rank, None, group.size) if group else slice(None)]:
-        folder.verify(path, name, manifest.files[name])
-    return manifest
 
 
 @contextmanager

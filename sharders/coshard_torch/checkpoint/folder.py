@@ -94,12 +94,12 @@ def commit(draft: Path, manifest: Manifest, keep: int) -> str:
     folder, number = draft.parent, _number_of_draft(draft)
     older = numbered(folder)
     write_text(draft / MANIFEST, format_json(manifest.model_dump(mode="json"), depth=2) + "\n")
-    _sync(draft)
+    sync(draft)
     refuse_if_overtaken(draft)
     # Of two jobs that pass that check together, only one can have the name.
     final = draft.rename(folder / f"checkpoint-{number:06}")
     _newest_seen[folder.resolve()] = number
-    _sync(folder)
+    sync(folder)
     for stale in older[: max(0, len(older) + 1 - keep)]:
         # Renamed first, so that half of one is never taken for a checkpoint.
         stale.rename(folder / f".coshard-saving-{number}-{uuid.uuid4().hex}")
@@ -156,7 +156,20 @@ def record(path: Path) -> FileRecord:
     return FileRecord(size=size, crc32=checksum)
 
 
-def verify(checkpoint: Path, name: str, expected: FileRecord) -> None:
+def verified(checkpoint: Path, share: slice = slice(None)) -> Manifest | None:
+    """Checks this share of the files, which comes before torch unpickles any.
+
+    A plain checkpoint has no manifest.
+    """
+    if not (checkpoint / MANIFEST).exists():
+        return None
+    manifest = Manifest.read(checkpoint)
+    for name in sorted(manifest.files)[share]:
+        _verify(checkpoint, name, manifest.files[name])
+    return manifest
+
+
+def _verify(checkpoint: Path, name: str, expected: FileRecord) -> None:
     if not (checkpoint / name).is_file():
         fault = "is missing"
     elif (found := record(checkpoint / name)) == expected:
@@ -174,7 +187,7 @@ def remedy(checkpoint: Path) -> str:
     return f"restore it from a backup{fallback}. Nothing was changed"
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader
 from torchrec.optim.fused import FusedOptimizer
 
-from coshard.errors import InputError
 from coshard.placement.layout import TableShape
 from coshard.schedule.groups import even_runs
 from coshard.schedule.transfers import Block
+from coshard_torch.checkpoint.contents import Contents
 from coshard_torch.checkpoint.entries import Entry
-from coshard_torch.checkpoint.folder import remedy
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OPTIMIZER, state_key, table_name
 from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.comm.group import Group
@@ -30,36 +27,40 @@ from coshard_torch.resharding.sharded_tensors import (
 from coshard_torch.resharding.stored import Stored, copy
 from coshard_torch.upstream.torch import ShardedTensor
 
-# How scripts that call torch.distributed.checkpoint themselves commonly nest the two state dicts.
-_PREFIXES = {MODEL: MODEL, OPTIMIZER: OPTIMIZER, "optim.state.": OPTIMIZER, "state.": OPTIMIZER}
 
+class Saved(Contents):
+    """What a checkpoint holds, as a load sees it."""
 
-class Saved:
-    """What a checkpoint holds, by our keys."""
+    def keep_tables(self, wanted: Collection[str]) -> None:
+        """Forgets all but the tables with these keys.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            metadata: Any = FileSystemReader(path).read_metadata()
-            extents = [
-                (info.relative_path, info.offset + info.length) for info in metadata.storage_data.values()
-            ]
-        except Exception as error:  # torch unpickles the metadata, which can fail in any way.
-            raise InputError(
-                f"{path}: not a readable checkpoint ({type(error).__name__}); {remedy(path)}"
-            ) from None
-        for name, end in dict(sorted(extents)).items():
-            if not (path / name).is_file() or (path / name).stat().st_size < end:
-                raise InputError(f"{path / name} is missing or truncated; {remedy(path)}")
-        nested = any(key.startswith(MODEL) for key in metadata.state_dict_metadata)
-        self.own_key = {_our_key(key, nested): key for key in metadata.state_dict_metadata}
-        self._described = {ours: metadata.state_dict_metadata[own] for ours, own in self.own_key.items()}
+        One that was saved under another path is found by its name.
+        """
+        own_key, described = {}, {}
+        for key in wanted:
+            same = (
+                [key]
+                if key in self.own_key
+                else [
+                    each
+                    for each in self.own_key
+                    if each.startswith(MODEL) and table_name(each) == table_name(key)
+                ]
+            )
+            if len(same) != 1:
+                fault = "several tables" if same else "no table"
+                raise self.refusal(f"it has {fault} {table_name(key)!r} to load into {key}")
+            old, new = same[0].removeprefix(MODEL), key.removeprefix(MODEL)
+            states = {f"{OPTIMIZER}{old}.{each}": f"{OPTIMIZER}{new}.{each}" for each in self.states_of(old)}
+            for was, now in {same[0]: key, **states}.items():
+                own_key[now], described[now] = self.own_key[was], self.described[was]
+        self.own_key, self.described = own_key, described
 
-    def shape(self, key: str) -> tuple[int, ...] | None:
-        return tuple(self._described[key].size) if hasattr(self._described[key], "size") else None
+    def keep_weights(self) -> None:
+        self.own_key = {key: own for key, own in self.own_key.items() if not key.startswith(OPTIMIZER)}
 
     def bands(self, weights: str) -> list[range]:
-        described = self._described[weights]
+        described = self.described[weights]
         return bands_between((chunk.offsets[1] for chunk in described.chunks), described.size[1])
 
     def states_of(self, parameter: str) -> list[str]:
@@ -86,7 +87,7 @@ class Saved:
         }
 
     def _room(self, state: ParameterState, name: str) -> Any:
-        described, parameter = self._described.get(state_key(state.name, name)), state.parameter
+        described, parameter = self.described.get(state_key(state.name, name)), state.parameter
         if described is not None and not hasattr(described, "size"):
             return 0
         size = described.size if described else () if name == "step" else parameter.shape
@@ -98,9 +99,6 @@ class Saved:
             name not in ("step", "mu_product") or state.group.get("capturable") or state.group.get("fused")
         )
         return torch.zeros(size, dtype=dtype, device=parameter.device if on_device else "cpu")
-
-    def refusal(self, fault: str) -> InputError:
-        return InputError(f"{self.path}: {fault}. Nothing was changed")
 
 
 class Loading:
@@ -229,14 +227,3 @@ class Loading:
 def _bands(weights: Tensor) -> list[range]:
     shards = weights.metadata().shards_metadata if isinstance(weights, ShardedTensor) else []
     return bands_between((shard.shard_offsets[1] for shard in shards), weights.size(1))
-
-
-def _our_key(key: str, nested: bool) -> str:
-    """Without a "model" entry at the top, the checkpoint is taken to be a bare state dict."""
-    if not nested:
-        return MODEL + key
-    prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), None)
-    if prefix is None or prefix == MODEL:
-        return key
-    parameter, _, state = key.removeprefix(prefix).rpartition(".")
-    return state_key(parameter, state) if table_name(parameter) else OPTIMIZER + key.removeprefix(prefix)

@@ -28,11 +28,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _LOST_RANK = re.compile(r"Timed out|timed out|Connection (closed|reset)|Broken pipe|Read error|[Tt]imeout")
 
 
-def main(command: Callable[..., None], name: str) -> None:
+def main(command: Callable[..., None], name: str, launcher: str = "torchrun ...") -> None:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.command()(command)
     quiet_torchrec()
-    run(lambda: app(prog_name=f"torchrun ... -m coshard_torch.{name}"))
+    run(lambda: app(prog_name=f"{launcher} -m coshard_torch.{name}"))
 
 
 def quiet_torchrec() -> None:

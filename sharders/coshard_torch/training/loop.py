@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from coshard_torch.checkpoint.api import load_checkpoint, save_checkpoint
 from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
+from coshard_torch.serving.exporting import IDS
 from coshard_torch.training.clicks import Source
 from coshard_torch.training.model import EPS, Dlrm, shard, take_step, unfused_optimizers
 
@@ -38,6 +41,8 @@ class Schedule:
     checkpoint: Path | None = None
     checkpoint_every: int = 50
     grow: bool = False
+    # Kept in each checkpoint, so that an export can say how raw ids become rows.
+    id_records: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Trainer:
@@ -89,7 +94,8 @@ class Trainer:
                     self.model,
                     self._optimizers,
                     step=self._step,
-                    extra={"samples": self._samples},
+                    extra={"samples": self._samples}
+                    | ({IDS: schedule.id_records} if schedule.id_records else {}),
                 )
                 self._say(f"saved step {self._step} to {path}")
         held_out = self._held_out()

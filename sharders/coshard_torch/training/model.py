@@ -39,6 +39,11 @@ _HIDDEN, _WIDTH, _MOST_INTERACTING = 64, 16, 32
 
 def with_module_names(plan: Plan) -> Plan:
     """The plan with its tables and features named as torch and this model need them."""
+    if plan.workload.inference or any(table.options for table in plan.tables.values()):
+        kind = "is for inference" if plan.workload.inference else "has tables with sharders of their own"
+        raise InputError(
+            f"the plan {kind}, so this command cannot train it; use sharding_plan in your own script"
+        )
     taken, tables, layouts = set(dir(nn.ModuleDict())), [], {}
     for name, table in plan.tables.items():
         safe = name.replace(".", "_")

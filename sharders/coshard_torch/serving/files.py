@@ -1,0 +1,93 @@
+"""Safetensors files that are written piece by piece, in a folder that appears only when it is whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from coshard.errors import InputError
+from coshard_torch.checkpoint.folder import sync
+
+_TYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Streamed(NamedTuple):
+    """A tensor that comes as `blocks` of rows."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    blocks: Iterable[Tensor]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+def write_safetensors(path: Path, tensors: Sequence[Streamed]) -> None:
+    """The library's own writer takes only whole tensors.
+
+    The format is the header's length, JSON, and values.
+    """
+    # The widest types come first, so that each tensor starts at a multiple of its own values' size.
+    tensors, header, start = sorted(tensors, key=lambda each: -each.dtype.itemsize), {}, 0
+    for each in tensors:
+        if each.dtype not in _TYPE_NAMES:
+            raise InputError(f"{each.key} is of type {each.dtype}, which cannot be exported; pass --tables")
+        header[each.key] = {
+            "dtype": _TYPE_NAMES[each.dtype],
+            "shape": each.shape,
+            "data_offsets": [start, start + each.size],
+        }
+        start += each.size
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for each in tensors:
+            for block in each.blocks:
+                file.write(block.contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden draft beside `folder`, which takes that name once nothing has failed."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: it is there already, and a server may be reading it; name a new folder")
+    final = folder.resolve()
+    draft = final.with_name(f".{final.name}.unfinished-{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        sync(draft)
+        draft.rename(final)
+        sync(final.parent)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot write it ({error.strerror}); free some space or choose another path"
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -40,6 +40,7 @@ from scripts.benchmarks.judge import (
     torchrec_loads,
     torchrec_options,
 )
+from tests.support.devices import needs_torchrec
 from tests.support.layouts import layout, machine, plan_of
 from tests.support.models import (
     SHAPES,
@@ -54,6 +55,7 @@ from tests.support.models import (
 from tests.support.ranks import outcomes_of, run_ranks
 from tests.support.recorded import WORKLOADS
 
+needs_pods = needs_torchrec((1, 6), "knows no pods")
 GIB = 1024**3
 LARGE = {"a": (10**8, 128), "b": (1000, 128)}
 
@@ -80,7 +82,12 @@ def stock_plan_of_every_layout(table, world_size, local, device, **settings):
 @pytest.mark.parametrize(
     ("table", "optimizer"),
     [
-        ({"embedding_dim": 192, "pooling_factors": [0.4, 30]}, "adagrad"),
+        ({"embedding_dim": 192, "pooling_factors": [1, 30]}, "adagrad"),
+        pytest.param(
+            {"embedding_dim": 8, "pooling_factors": [0.4]},
+            "sgd",
+            marks=needs_torchrec((1, 6), "prices empty bags as full ones"),
+        ),
         ({"embedding_dim": 16, "weighted": True, "pooling_factors": [3]}, "adam"),
         ({"embedding_dim": 64, "data_type": "fp16"}, "sgd"),
         ({"embedding_dim": 32, "pooling": "sequence", "pooling_factors": [20]}, "sgd"),
@@ -107,6 +114,7 @@ def test_the_timeline_under_torchrecs_formulas_is_its_critical_path():
     assert plan.step_ms == pytest.approx(critical_ms(options), rel=2e-4)
 
 
+@needs_pods
 def test_a_topologys_pods_share_the_fast_links():
     model = meta_model(
         coshard.Workload(batch_size=8, tables=[{"name": "t", "num_embeddings": 99, "embedding_dim": 8}])
@@ -425,6 +433,7 @@ def test_a_layout_that_stock_sharders_get_wrong_is_never_handed_to_them(chosen, 
         coshard_torch.sharding_plan(plan, Model(shapes={"a": SHAPES["a"]}), get_default_sharders())
 
 
+@needs_pods
 def test_a_stock_plan_for_pods_is_refused_in_a_job_that_has_none(monkeypatch):
     table = {
         "name": "t",

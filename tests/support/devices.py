@@ -1,6 +1,7 @@
-"""The accelerator that the tests marked `accelerator` run on, if there is one."""
+"""The accelerator that the tests marked `accelerator` run on, if there is one, and other needs of tests."""
 
 import os
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
@@ -16,3 +17,10 @@ ANY_DEVICE = ["cpu", pytest.param(ACCELERATOR, marks=needs_accelerator, id="acce
 needs_interpreter = pytest.mark.skipif(
     os.getenv("TRITON_INTERPRET") != "1" or not find_spec("triton"), reason="Triton is not in its interpreter"
 )
+
+
+def needs_torchrec(release, reason):
+    installed = tuple(map(int, metadata.version("torchrec").split(".")[:2]))
+    return pytest.mark.skipif(
+        installed < release, reason=f"before {'.'.join(map(str, release))}, TorchRec {reason}"
+    )

@@ -15,8 +15,8 @@ from coshard.topology.hardware import HardwareProfile
 from coshard.topology.machine import Machine
 from coshard.topology.settling import resolve
 from coshard.topology.topology import Cluster, Topology
-from coshard.workload.files import read_workload
-from coshard.workload.model import TargetName, Workload
+from coshard.workload.model import Workload, read_workload
+from coshard.workload.table import TargetName
 
 
 class Plan(model.Plan):

@@ -16,7 +16,8 @@ from coshard.plan.layout_data import LayoutData
 from coshard.plan.model import Plan, digest_of
 from coshard.targets.stated import shard_ranks
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtypeField, TargetField, Workload
+from coshard.workload.model import ExchangeDtypeField, Workload
+from coshard.workload.table import TargetField
 
 FORMAT = "coshard-plan"
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from coshard import Mesh, Shard
 from coshard.placement.layout import Layout, Region
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.devices import detect_device
 from coshard_torch.engine.context import BatchShape

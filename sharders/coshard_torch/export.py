@@ -14,7 +14,7 @@ from coshard.cli.console import progress_line
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.text import printable
-from coshard.workload.files import read_workload
+from coshard.workload.model import read_workload
 from coshard_torch.serving.exporting import export_checkpoint
 from coshard_torch.training import job
 

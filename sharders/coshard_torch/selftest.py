@@ -20,7 +20,7 @@ from coshard.errors import CoshardError
 from coshard.files.text import printable, require_writable, write_text
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Mesh, Shard
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.checks import COLLECTIVE_CHECKS

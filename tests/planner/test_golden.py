@@ -7,7 +7,8 @@ from coshard.placement.kinds import kind_of
 from coshard.plan.check import problems
 from coshard.planning.attempt import draft
 from coshard.planning.planner import search
-from coshard.topology.files import preset_names, read_preset
+from coshard.topology.files import read_preset
+from coshard.topology.presets import preset_names
 from tests.support.recorded import ROOT, WORKLOADS
 
 SHOP = ROOT / "examples" / "shop.yaml"

@@ -18,7 +18,8 @@ from coshard import (
 )
 from coshard.cost.loads import Load
 from coshard.report.summary import notes
-from coshard.topology.files import preset_names, read_preset
+from coshard.topology.files import read_preset
+from coshard.topology.presets import preset_names
 from tests.support.layouts import layout, machine, plan_of
 from tests.support.recorded import ROOT
 

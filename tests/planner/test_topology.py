@@ -3,7 +3,8 @@ import math
 import pytest
 
 from coshard import Cluster, HardwareProfile, InputError, Topology
-from coshard.topology.files import preset_names, read_topology
+from coshard.topology.files import read_topology
+from coshard.topology.presets import preset_names
 from coshard.topology.settling import resolve
 
 GIB = 1024**3

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.backends.triton import TRITON
 from coshard_torch.engine.samples import case_like
 from coshard_torch.engine.trial import PRIMITIVES, run_trial

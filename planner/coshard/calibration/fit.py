@@ -11,7 +11,7 @@ from coshard.arrays import Floats, significant
 from coshard.cost.loads import Load
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link, Rates
-from coshard.workload.model import Optimizer
+from coshard.workload.table import Optimizer
 
 _CACHE_SIZES = (2**20, 2**22, 2**24, 2**26)
 _BY_OPTIMIZER = [name for name, rate in Rates.of_bandwidth(1, 1) if isinstance(rate, dict)]

@@ -10,7 +10,8 @@ from coshard.placement.layout import ExchangeName, Layout, Region
 from coshard.placement.mesh import Mesh, Replicate, Shard
 from coshard.plan.model import Plan
 from coshard.topology.machine import Machine
-from coshard.workload.model import Optimizer, Workload, state_values
+from coshard.workload.model import Workload
+from coshard.workload.table import Optimizer, state_values
 
 _WAYS: tuple[tuple[str, ExchangeName], ...] = (
     ("whole", "dense"),

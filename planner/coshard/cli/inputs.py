@@ -28,7 +28,8 @@ def topologies(
 ) -> None:
     """List the preset topologies."""
     from coshard.report.views import presets_view
-    from coshard.topology.files import preset_names, read_topology
+    from coshard.topology.files import read_topology
+    from coshard.topology.presets import preset_names
 
     shown = {each: read_topology(each) for each in ([name] if name else preset_names())}
     show_blocks(presets_view(shown, with_sources=name is not None))

@@ -63,7 +63,7 @@ def plan(
     from coshard.report.summary import headline, notes, title
     from coshard.report.views import replanning_view
     from coshard.topology.files import read_topology
-    from coshard.workload.files import read_workload
+    from coshard.workload.model import read_workload
 
     refuse_to_overwrite(output, workload, topology)
     if max_moved is not None and old is None:

@@ -45,8 +45,9 @@ def size(
     """Answer "how many of which device do I need?". Exits 1 if nothing fits, or reaches the speed."""
     from coshard.planning.sizing import Sizer, Sizing, judged
     from coshard.report.views import sizing_view
-    from coshard.topology.files import preset_names, read_preset, read_topology
-    from coshard.workload.files import read_workload
+    from coshard.topology.files import read_preset, read_topology
+    from coshard.topology.presets import preset_names
+    from coshard.workload.model import read_workload
 
     tables = read_workload(
         workload, batch_size=batch_size, optimizer=optimizer, dense_ms=dense_ms, pipeline=pipeline

@@ -10,7 +10,7 @@ from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
 from coshard.schedule.exchanges import exchange_of
 from coshard.schedule.wire import COUNTS, SUMMARY
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 def traffic_matrix(

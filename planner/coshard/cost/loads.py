@@ -9,7 +9,8 @@ from coshard.arrays import Floats
 from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.topology.machine import Machine
-from coshard.workload.model import Pipeline, Table
+from coshard.workload.model import Pipeline
+from coshard.workload.table import Table
 
 # Raise this whenever a formula or a set of candidates changes: stored bounds are then made anew.
 COST_MODEL_REVISION = 3

@@ -12,7 +12,8 @@ from coshard.cost.shards import Shards
 from coshard.cost.traffic import gradient_bytes, lookups_of, outputs_of, ring_bytes
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
-from coshard.workload.model import Pipeline, Table
+from coshard.workload.model import Pipeline
+from coshard.workload.table import Table
 
 # A warp reads 32 fp32 values at once, so a narrower row costs as much; TorchRec assumes the same.
 # A CPU reads cache lines.

@@ -12,7 +12,7 @@ from coshard.cost.traffic import demand, readers
 from coshard.placement.layout import ExchangeName, Layout, Strip
 from coshard.schedule.exchanges import exchange_of, splits_rows
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 class Band(NamedTuple):

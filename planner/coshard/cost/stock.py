@@ -11,7 +11,8 @@ from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.cost.traffic import bags_by_feature, lookups_of
 from coshard.topology.machine import Machine
-from coshard.workload.model import Pipeline, Table
+from coshard.workload.model import Pipeline
+from coshard.workload.table import Table
 
 # From torchrec/distributed/planner/constants.py, release 1.8.
 _ID_BYTES = 8

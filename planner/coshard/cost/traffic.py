@@ -10,7 +10,7 @@ from coshard.placement.rule import Cut
 from coshard.schedule.exchanges import Exchange
 from coshard.schedule.wire import COUNTS, WEIGHT_BYTES, narrowest
 from coshard.workload.access import spread
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 _Number = TypeVar("_Number", float, Floats)
 # The bytes of an id in a tile of up to each number of rows.

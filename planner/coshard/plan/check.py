@@ -9,7 +9,7 @@ from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.targets import target_of
 from coshard.targets.base import Target
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 def problems(plan: Plan) -> list[str]:

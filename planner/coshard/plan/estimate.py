@@ -19,8 +19,9 @@ from coshard.targets import STATED, target_of
 from coshard.targets.base import Target
 from coshard.targets.stated import chosen_option, shard_ranks, stream_type
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, Workload
+from coshard.workload.model import ExchangeDtype, Workload
 from coshard.workload.stated import StatedOption
+from coshard.workload.table import Table
 
 
 class LayoutCost(NamedTuple):

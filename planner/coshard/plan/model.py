@@ -21,7 +21,8 @@ from coshard.targets import target_named, target_of
 from coshard.targets.base import Target
 from coshard.targets.stated import chosen_option
 from coshard.topology.machine import Machine, Room
-from coshard.workload.model import ExchangeDtype, Table, TargetName, Workload
+from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.table import Table, TargetName
 
 
 @dataclass(frozen=True, eq=False, repr=False)

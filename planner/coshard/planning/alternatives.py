@@ -14,7 +14,7 @@ from coshard.search.annealer import Annealer, Outcome
 from coshard.search.menu import Bins, Block, Menu
 from coshard.search.problem import Problem
 from coshard.search.relaxation import Relaxed
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 class Alternative(NamedTuple):

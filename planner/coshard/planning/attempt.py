@@ -18,7 +18,8 @@ from coshard.search.solve import Progress, quiet, solve
 from coshard.search.solve import lower_bound as bound_of
 from coshard.targets import target_named
 from coshard.topology.machine import Machine
-from coshard.workload.model import TargetName, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import TargetName
 
 
 class Attempt(NamedTuple):

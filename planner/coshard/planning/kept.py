@@ -19,7 +19,7 @@ from coshard.plan.model import Plan
 from coshard.planning.narrowing import allowed_ranks
 from coshard.schedule.transfers import moved_bytes
 from coshard.search.menu import NO_HOME, Bins, Block, Menu
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 Layouts = dict[str, Layout]
 _MOST_PIECES = 16

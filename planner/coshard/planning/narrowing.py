@@ -7,7 +7,7 @@ from coshard.errors import InputError
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 # 0 is host memory with no cache. The small steps matter under skew, the large ones without it.
 CACHE_FRACTIONS = (0.0, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)

@@ -21,7 +21,7 @@ from coshard.planning.skeleton import Skeleton, Variant, clutter_of, looks_of
 from coshard.planning.stated import StatedWay, stated_candidates
 from coshard.search.menu import Bins, Block, Menu
 from coshard.targets.recipe import Recipe
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 Keep = Callable[[Recipe], bool]
 _MOST_MIXES = 32

@@ -12,7 +12,8 @@ from coshard.planning.attempt import attempt, draft
 from coshard.planning.counts import device_counts, fewest, is_hopeless
 from coshard.search.solve import Progress, quiet
 from coshard.topology.files import TopologyFile
-from coshard.workload.model import TargetName, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import TargetName
 
 # Each device's share of the throughput seldom rises with more devices, and then by less than this.
 _GAIN_FROM_SCALE = 1.05

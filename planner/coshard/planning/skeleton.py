@@ -22,7 +22,7 @@ from coshard.plan.estimate import CostModel
 from coshard.schedule.exchanges import exchange_of
 from coshard.search.menu import NO_HOME, Bins, Menu
 from coshard.targets.recipe import Recipe
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 # Parts that differ by less than this share of the largest are alike: at first, and if that leaves many runs.
 _ALIKE = (1e-3, 1 / 64)

@@ -13,7 +13,7 @@ from coshard.plan.model import Plan
 from coshard.planning.narrowing import Scope
 from coshard.planning.options import Candidates, Keep, Pricer
 from coshard.search.problem import Choices, Problem
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 # A table below this share of one rank's work, and of its memory, is too small to be worth splitting.
 _SMALL = 0.005

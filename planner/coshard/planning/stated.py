@@ -18,7 +18,7 @@ from coshard.planning.skeleton import Variant
 from coshard.search.menu import Bins, Block, Menu
 from coshard.targets.recipe import Recipe
 from coshard.targets.stated import recipe_of, stated_layout
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 _MOST_MIXES = 64
 _MOST_TURNS = 8

@@ -17,7 +17,8 @@ from coshard.profile.cells import filled_batches, labels, numbers
 from coshard.profile.hashing import HASH_VERSION
 from coshard.profile.ids import id_rows
 from coshard.profile.logs import Log
-from coshard.workload.model import Table, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import Table
 
 HELD_OUT_EVERY = 10
 

@@ -13,7 +13,7 @@ from coshard.placement.layout import Layout, TableShape
 from coshard.plan.model import Plan
 from coshard.schedule.transfers import moved_bytes
 from coshard.targets.stated import chosen_option
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 Change = Literal["added", "removed", "grown", "shrunk", "moved", "kernel", "exchange"]
 

@@ -10,7 +10,7 @@ from coshard.files.schema import suggest
 from coshard.plan.model import Plan
 from coshard.planning.alternatives import Alternatives
 from coshard.search.simplify import SLACK
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 _SAME = 5e-4
 

@@ -6,7 +6,7 @@ from coshard.errors import InputError
 from coshard.plan.check import collection_problems
 from coshard.plan.model import Plan
 from coshard.targets import TORCHREC, stock_target_of, target_named
-from coshard.workload.model import TargetName
+from coshard.workload.table import TargetName
 
 EXPORT_VERSION = 1
 

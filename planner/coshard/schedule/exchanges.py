@@ -17,7 +17,7 @@ import numpy as np
 from coshard.arrays import Floats
 from coshard.placement.layout import ExchangeName, Strip
 from coshard.workload.access import Spread
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 @dataclass(frozen=True)

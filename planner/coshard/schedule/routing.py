@@ -23,7 +23,7 @@ from coshard.schedule.exchanges import exchange_of, splits_rows
 from coshard.schedule.locator import Locator, RowBand
 from coshard.schedule.records import LANE, PART, RecordArray, records
 from coshard.schedule.stores import Collectives, HeldTile, StoreKey, StoreShape
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 class Pieces(NamedTuple):

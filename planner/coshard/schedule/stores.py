@@ -24,7 +24,7 @@ import numpy as np
 from coshard.arrays import Ints
 from coshard.placement.layout import Strip, Tile
 from coshard.schedule.records import TILE, RecordArray
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 Copies = Literal["one", "some", "all"]
 

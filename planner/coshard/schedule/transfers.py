@@ -14,7 +14,7 @@ from coshard.placement import ranges
 from coshard.placement.layout import Layout, Strip, Tile
 from coshard.placement.mesh import Mesh, Partial, Placement
 from coshard.placement.rule import local_ranges
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 class Block(NamedTuple):

@@ -21,7 +21,7 @@ from coshard.schedule.header import Counts
 from coshard.schedule.records import BLOCK, PIECE, REPLY, RecordArray, records
 from coshard.schedule.relays import arrivals_of, sums_of
 from coshard.schedule.routing import Routing
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 
 class Assembly(NamedTuple):

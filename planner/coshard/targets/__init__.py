@@ -7,7 +7,7 @@ from coshard.targets.recsdk import RecSdk
 from coshard.targets.serving import Serving
 from coshard.targets.stated import Stated
 from coshard.targets.torchrec import TorchRec
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 NATIVE, TORCHREC, RECSDK = Native(), TorchRec(), RecSdk()
 SERVING, STATED = Serving(), Stated()

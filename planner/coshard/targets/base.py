@@ -16,7 +16,8 @@ from coshard.placement.layout import ExchangeName, Layout
 from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.targets.recipe import Recipe
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, TargetName, Workload
+from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.table import Table, TargetName
 
 
 class Target(ABC):

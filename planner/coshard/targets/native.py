@@ -13,7 +13,7 @@ from coshard.placement.layout import ExchangeName
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 # More bands than this only repeat the ids more often; rows are the better cut by then.
 _MOST_BANDS = 16

@@ -10,7 +10,8 @@ from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe
 from coshard.targets.torchrec import TorchRec
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, Workload
+from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.table import Table
 
 # The limits in Rec SDK Torch's documentation.
 _MOST_TABLES = 10_000

@@ -11,7 +11,7 @@ from coshard.targets.recipe import Recipe
 from coshard.targets.stock_form import StockSharding
 from coshard.targets.torchrec import TorchRec
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 NO_BANDS_OF_SEQUENCES = "on a CPU, quantised sharders do not split sequences by columns"
 NO_SPLIT_MEANS = "quantised sharders do not divide a mean that is split by rows"

@@ -13,8 +13,8 @@ from coshard.targets.recipe import Recipe, even_widths
 from coshard.targets.stock_form import StockShard, StockSharding
 from coshard.targets.torchrec import LOADS_BY_TYPE, TorchRec
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
 from coshard.workload.stated import StatedOption
+from coshard.workload.table import Table
 
 _IN_HOST_MEMORY = ("fused_uvm", "fused_uvm_caching", "quant_uvm", "quant_uvm_caching")
 

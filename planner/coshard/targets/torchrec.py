@@ -15,7 +15,8 @@ from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.targets.stock_form import StockSharding
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Table, TargetName, Workload
+from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.table import Table, TargetName
 
 _ROW_SPLITS = {"row_wise", "table_row_wise", "co_sharded", "grid"}
 _MOST_BANDS = 32

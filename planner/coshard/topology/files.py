@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from coshard.errors import InputError
-from coshard.files.document import format_json, parse_document, read_document
+from coshard.files.document import format_json, read_document
 from coshard.files.schema import WHOLE, Model, Name, suggest, validate
 from coshard.files.text import StrPath, write_text
 from coshard.limits import MAX_DEVICES_PER_HOST, MAX_RANKS
 from coshard.topology.hardware import Bandwidth, Count, HardwareProfile, Multiplier, Size
 from coshard.topology.machine import Machine
+from coshard.topology.presets import preset_document, preset_names
 from coshard.topology.settling import resolve
 from coshard.topology.topology import BUILT_IN_DEVICES, OPTIONAL_ARGUMENTS, Cluster, Topology
 
@@ -73,17 +73,9 @@ class TopologyFile(Model):
         write_text(path, format_json(data, depth=3) + "\n")
 
 
-def preset_names() -> list[str]:
-    entries = files("coshard_topologies").iterdir()
-    return sorted(entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml"))
-
-
 @cache
 def read_preset(name: str) -> TopologyFile:
-    if (known := name.strip().lower()) not in preset_names():
-        raise InputError(f"{name!r} is not a preset; {suggest(known, preset_names())}")
-    text = files("coshard_topologies").joinpath(f"{known}.yaml").read_text(encoding="utf-8")
-    return validate(TopologyFile, parse_document(text, f"{known}.yaml"))
+    return validate(TopologyFile, preset_document(name))
 
 
 def read_topology(name_or_path: StrPath) -> TopologyFile:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cache
 from itertools import pairwise
 from typing import Annotated, Literal, Self, get_args
 
@@ -21,7 +22,8 @@ from coshard.files.schema import (
     choice,
 )
 from coshard.limits import MAX_RANKS
-from coshard.workload.model import Optimizer, OptimizerField
+from coshard.topology.presets import preset_document
+from coshard.workload.table import Optimizer, OptimizerField
 
 Size = Annotated[int, Field(gt=0, lt=2**62), BYTES]
 Bandwidth = Annotated[float, Field(ge=1), BANDWIDTH]
@@ -217,9 +219,7 @@ class HardwareProfile(Model):
     @classmethod
     def preset(cls, name: str) -> HardwareProfile:
         """The profile of a preset, such as `ascend-910b`. `coshard topologies` lists them."""
-        from coshard.topology.files import read_preset
-
-        return read_preset(name).hardware or cls(name=name)
+        return _preset_profile(name)
 
     def completed(self) -> HardwareProfile:
         """With what it lacks taken from `scaled_from`. Rates follow the bandwidth of the memory."""
@@ -231,3 +231,8 @@ class HardwareProfile(Model):
             borrowed["rates"] = model.rates.scaled(model.hbm_mem_bw / self.hbm_mem_bw)
         lacking = {name: value for name, value in borrowed.items() if getattr(self, name) is None}
         return self.model_copy(update=lacking | {"scaled_from": None})
+
+
+@cache
+def _preset_profile(name: str) -> HardwareProfile:
+    return HardwareProfile.model_validate(preset_document(name).data.get("hardware", {"name": name}))

@@ -8,11 +8,11 @@ from typing import Any
 
 from coshard.errors import InputError
 from coshard.files.document import Document, parse_document
-from coshard.files.schema import canonical, validate
+from coshard.files.schema import canonical
 from coshard.files.sheet import Sheet, parse_sheet
 from coshard.files.text import StrPath, read_text
 from coshard.workload.constraints import Constraints
-from coshard.workload.model import Table, Workload
+from coshard.workload.table import Table
 
 _SHEET_SUFFIXES = (".csv", ".tsv", ".txt")
 _SYNONYMS = {
@@ -37,18 +37,10 @@ _IGNORED = "ignored"
 _NEARLY = 0.72
 
 
-def read_workload(path: StrPath, **overrides: object) -> Workload:
-    """Reads a workload. `overrides` that are not None replace the file's own settings."""
+def workload_document(path: StrPath) -> Document:
     text, origin = read_text(path), str(path)
     is_sheet = Path(path).suffix.lower() in _SHEET_SUFFIXES and not text.lstrip().startswith("{")
-    document = _parse_sheet(text, origin) if is_sheet else parse_document(text, origin)
-    if isinstance(document.data, dict):
-        if document.data.get("format") == "coshard-plan":
-            raise InputError(f"{origin}: this is a plan; give the workload that it was made from")
-        stated = {key: value for key, value in overrides.items() if value is not None}
-        replaced = {*stated, *(["global_batch_size"] if "batch_size" in stated else [])}
-        document.data = {k: v for k, v in document.data.items() if canonical(k) not in replaced} | stated
-    return validate(Workload, document)
+    return _parse_sheet(text, origin) if is_sheet else parse_document(text, origin)
 
 
 def _column(cell: str) -> str:

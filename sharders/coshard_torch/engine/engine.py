@@ -10,7 +10,7 @@ import torch
 from coshard.placement.layout import Layout
 from coshard.schedule.routing import build_routing
 from coshard.schedule.wire import Flag
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import BatchShape, Settings, StepContext
 from coshard_torch.engine.ids import NO_FLAGS, CountsInFlight, ReceivedIds

@@ -7,7 +7,7 @@ import numpy as np
 from coshard.arrays import edges_of
 from coshard.errors import CoshardError, InputError
 from coshard.schedule.records import RecordArray
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.primitives.data import Batch
 

@@ -14,7 +14,7 @@ import torch
 from coshard.arrays import Ints, edges_of
 from coshard.placement.layout import Layout, Tile
 from coshard.schedule.routing import build_routing
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.alone import Alone
 from coshard_torch.engine.context import BatchShape, Settings, StepContext
 from coshard_torch.engine.ids import CountsInFlight

@@ -7,7 +7,7 @@ import torch
 
 from coshard.placement.layout import ExchangeName, Layout, Region
 from coshard.placement.mesh import Mesh, Shard
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.engine.context import BatchShape
 from coshard_torch.engine.trial import Case
 from coshard_torch.primitives.data import Batch

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 from coshard.errors import InputError
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.backends.choice import KernelName, backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group

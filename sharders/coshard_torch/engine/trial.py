@@ -12,7 +12,7 @@ from torch import Tensor
 
 from coshard.placement.layout import Layout, Strip, TableShape
 from coshard.schedule.header import Tally
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.alone import Alone
 from coshard_torch.engine.context import BatchShape, Settings
 from coshard_torch.engine.engine import Engine

@@ -17,7 +17,8 @@ from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.targets import NATIVE, TORCHREC
-from coshard.workload.model import Optimizer, Table, TargetName, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import Optimizer, Table, TargetName
 from coshard_torch.planning.constraints import (
     layout_constraints,
     traffic_fields,

@@ -23,8 +23,8 @@ from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.targets.stated import chosen_option
 from coshard.workload.constraints import LayoutName
-from coshard.workload.model import Optimizer, Table
 from coshard.workload.stated import StatedOption
+from coshard.workload.table import Optimizer, Table
 from coshard_torch.planning.collections import Collection, TableKey
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.conversion import as_plan, planned_name, table_plan

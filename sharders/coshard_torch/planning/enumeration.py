@@ -24,8 +24,8 @@ from coshard.targets import TORCHREC
 from coshard.targets.serving import NO_BANDS_OF_SEQUENCES, NO_SPLIT_MEANS
 from coshard.targets.stated import recipe_of, shard_ranks
 from coshard.topology.machine import Machine
-from coshard.workload.model import Table
 from coshard.workload.stated import StatedOption
+from coshard.workload.table import Table
 from coshard_torch.planning.collections import Collection, TableKey, optimizer_of
 from coshard_torch.planning.constraints import PLAIN_KERNELS, asked_for, has_plain_sharder
 from coshard_torch.planning.machines import placement_of, stock_topology

@@ -6,7 +6,8 @@ import warnings
 from typing import Any
 
 from coshard.errors import InputError
-from coshard.workload.model import Table, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import Table
 
 
 def with_measured(found: Workload, measured: Workload) -> Workload:

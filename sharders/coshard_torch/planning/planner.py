@@ -21,8 +21,7 @@ from coshard.files.text import StrPath
 from coshard.plan_file import parse_plan
 from coshard.topology.files import as_profile
 from coshard.topology.hardware import HardwareProfile
-from coshard.workload.files import read_workload
-from coshard.workload.model import Pipeline, Workload
+from coshard.workload.model import Pipeline, Workload, read_workload
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,

@@ -13,7 +13,8 @@ from torch import Tensor
 from coshard.errors import InputError
 from coshard.files.document import format_json
 from coshard.files.text import write_text
-from coshard.workload.model import DataType, Workload
+from coshard.workload.model import Workload
+from coshard.workload.table import DataType
 from coshard_torch.checkpoint import folder
 from coshard_torch.checkpoint.contents import Contents
 from coshard_torch.checkpoint.keys import MODEL, matching_tables, table_name

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from coshard.workload.model import BITS, SCALE_AND_BIAS_BYTES, DataType
+from coshard.workload.table import BITS, SCALE_AND_BIAS_BYTES, DataType
 
 STORED_AS: dict[DataType, torch.dtype] = {
     "fp32": torch.float32,

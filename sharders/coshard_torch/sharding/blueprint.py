@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from coshard.errors import InputError
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import Settings

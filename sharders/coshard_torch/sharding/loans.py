@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from coshard.errors import InputError
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.resharding.sharded_tensors import (
     shard_metadata,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from coshard.errors import InputError
-from coshard.workload.model import Optimizer
+from coshard.workload.table import Optimizer
 from coshard_torch.stores.optimizer import FusedName, OptimizerSpec
 from coshard_torch.upstream.torch import declared_optimizers
 from coshard_torch.upstream.torchrec import optimizer_type_to_emb_opt_type

@@ -13,7 +13,7 @@ from torch import Tensor
 from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.resharding.stored import Stored, copy
 from coshard_torch.sharding.state import TableStates
 from coshard_torch.stores.initial import fill_uniform

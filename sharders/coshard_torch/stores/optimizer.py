@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from coshard.workload.model import Optimizer
+from coshard.workload.table import Optimizer
 from coshard_torch.primitives.data import NOISE_LEVELS, Rule
 
 

@@ -12,7 +12,7 @@ from coshard.arrays import Floats, Ints, starts_of
 from coshard.profile.hashing import mix
 from coshard.profile.samples import Samples
 from coshard.workload.access import by_frequency
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 
 _DENSE_FEATURES = 13
 _HELD_OUT_FROM = 2**40

@@ -14,7 +14,7 @@ from torch import Tensor
 from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.resharding.sharded_tensors import from_state_value
 from coshard_torch.resharding.stored import Stored

@@ -17,7 +17,7 @@ from coshard.calibration.fit import Timing, fit_link
 from coshard.cost.traffic import ring_bytes
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.comm.duplex import start_exchange
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.autograd import PendingOutput

@@ -18,7 +18,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from coshard.errors import InputError
 from coshard.plan.model import Plan
 from coshard.profile.samples import Samples
-from coshard.workload.model import Table
+from coshard.workload.table import Table
 from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group

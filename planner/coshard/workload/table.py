@@ -1,0 +1,166 @@
+"""One embedding table: its shape, how it is read, and the bytes that it takes."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import Field, model_validator
+
+from coshard import limits
+from coshard.arrays import Floats
+from coshard.files.schema import (
+    FRACTION,
+    NUMBER,
+    WHOLE,
+    Flag,
+    Listed,
+    Model,
+    Name,
+    PlacedError,
+    choice,
+)
+from coshard.placement.layout import TableShape
+from coshard.workload.access import Access
+from coshard.workload.constraints import Constraints
+from coshard.workload.stated import StatedOption
+
+Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+TargetName = Literal["coshard", "torchrec", "recsdk"]
+Pooling = Literal["sum", "mean", "sequence"]
+DataType = Literal["fp32", "fp16", "int8", "int4"]
+
+OptimizerField = Annotated[Optimizer, choice(get_args(Optimizer))]
+TargetField = Annotated[TargetName, choice(get_args(TargetName))]
+_DATA_TYPE = choice(get_args(DataType), float32="fp32", float16="fp16", uint8="int8", uint4="int4")
+_PerFeature = Annotated[
+    tuple[Annotated[float, Field(ge=0, le=limits.MAX_POOLING_FACTOR), NUMBER], ...],
+    Field(min_length=1, max_length=limits.MAX_FEATURES_PER_TABLE),
+    Listed,
+]
+
+_Width = TypeVar("_Width", int, Floats)
+
+BITS: dict[DataType, int] = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
+# A quantised row also has an fp16 scale and bias, and TorchRec pads it to a multiple of 16 bytes.
+SCALE_AND_BIAS_BYTES, _ROW_ALIGNMENT = 4, 16
+
+
+def state_values(optimizer: Optimizer, width: _Width) -> _Width:
+    """How many fp32 values of optimizer state a row of this width carries."""
+    return width * {"adagrad": 1, "adam": 2}.get(optimizer, 0) + (optimizer == "rowwise_adagrad")
+
+
+class Table(Model):
+    name: Name
+    num_embeddings: Annotated[int, Field(gt=0, le=limits.MAX_ROWS), WHOLE]
+    embedding_dim: Annotated[int, Field(gt=0, le=limits.MAX_WIDTH), WHOLE]
+    pooling_factors: _PerFeature = Field(default=(1.0,), description="mean ids a bag, for each feature")
+    data_type: Annotated[DataType, _DATA_TYPE] = "fp32"
+    pooling: Annotated[Pooling, choice(get_args(Pooling), none="sequence")] = "sum"
+    weighted: Flag = False
+    features: Annotated[tuple[Name, ...], Listed] | None = None
+    bags_per_sample: _PerFeature | None = Field(default=None, description="for each feature; 1 unless stated")
+    access: Access | None = None
+    growth: Annotated[float, Field(ge=0, le=1000), FRACTION] = Field(
+        default=0.0, description="leave room for this share more rows: 0.5 or 50% is half as many again"
+    )
+    constraints: Constraints = Constraints()
+    optimizer: OptimizerField | None = Field(default=None, description="if it is not the workload's")
+    dense_kernel: Flag = Field(
+        default=False, description="it is replicated, and trained by the dense model's optimizer"
+    )
+    dense_optimizer_only: Flag = Field(
+        default=False,
+        description="with dense_kernel: as in TorchRec, an optimizer applied in backward is ignored",
+    )
+    target: TargetField | None = Field(default=None, description="if it is not the plan's")
+    module: str | None = Field(
+        default=None, description="the path of the table's collection within the model"
+    )
+    inference: Flag = Field(default=False, description="it follows from the workload's own inference")
+    options: tuple[StatedOption, ...] = Field(
+        default=(),
+        description="if Coshard does not model the table: what its sharder offers, and at what cost",
+    )
+    tower: Name | None = Field(default=None, description="with options: a tower's tables share one host")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("features", "bags_per_sample"):
+            if (listed := getattr(self, name)) is not None and len(listed) != len(self.pooling_factors):
+                raise PlacedError(
+                    (name,),
+                    f"lists {len(listed)}, and pooling_factors lists {len(self.pooling_factors)}; "
+                    "give one of each for every feature",
+                )
+        if self.weighted and self.pooling != "sum":
+            raise PlacedError(("weighted",), "per-sample weights need the pooling 'sum'")
+        if self.dense_kernel and self.constraints.layouts not in (("replicated",), ("data_parallel",)):
+            raise PlacedError(("dense_kernel",), "it needs the table's own constraint layouts: [replicated]")
+        if self.tower and not self.options:
+            raise PlacedError(("tower",), "it is only for tables with options; use the workload's together")
+        return self
+
+    @property
+    def shape(self) -> TableShape:
+        return self.num_embeddings, self.embedding_dim
+
+    @property
+    def pooled(self) -> bool:
+        return self.pooling != "sequence"
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.data_type in ("int8", "int4")
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        count = len(self.pooling_factors)
+        return self.features or (
+            (self.name,) if count == 1 else tuple(f"{self.name}_{i}" for i in range(count))
+        )
+
+    @property
+    def collection(self) -> tuple[object, ...]:
+        """Tables that agree on this can be in one of TorchRec's collections."""
+        return self.module, self.weighted, None if self.pooled else self.embedding_dim
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Everything that bears on the table's costs and candidates."""
+        return tuple(
+            value for name, value in self.__dict__.items() if name not in ("name", "features", "module")
+        )
+
+    @property
+    def may_split_columns(self) -> bool:
+        """Each band keeps its own row-wise Adagrad accumulator, so under it a split has to be asked for."""
+        wanted = self.constraints
+        if wanted.band_widths:
+            return True
+        if wanted.column_splits is not None:
+            return wanted.column_splits
+        asked = {"column_wise", "table_column_wise", "grid"} & set(wanted.layouts or ())
+        return self.optimizer != "rowwise_adagrad" or bool(asked)
+
+    @property
+    def grown_bytes(self) -> int:
+        """One copy of its weights and optimizer state, once it has grown as expected."""
+        return round(self.num_embeddings * (1 + self.growth)) * self.row_bytes(self.embedding_dim)
+
+    def constrained(self, **constraints: Any) -> Table:
+        return self.model_copy(update={"constraints": self.constraints.model_copy(update=constraints)})
+
+    def state_bytes(self, width: _Width) -> _Width:
+        """A row's optimizer state, which is fp32 whatever the weights are."""
+        return 4 * state_values(self.optimizer or "sgd", width)
+
+    def weight_bytes(self, width: _Width) -> _Width:
+        """A row's weights. 100 columns of int4 take 50 + 4 bytes, which are padded to 64."""
+        values = -(-width * BITS[self.data_type] // 8)
+        if not self.is_quantised:
+            return values
+        return -(-(values + SCALE_AND_BIAS_BYTES) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+
+    def row_bytes(self, width: _Width) -> _Width:
+        return self.weight_bytes(width) + self.state_bytes(width)

@@ -94,13 +94,14 @@ def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:
 def remedy(versions: Mapping[str, str], has_driver: bool) -> list[list[str]]:
     """The commands that leave a matching set, keeping the installed torch if it is supported."""
     pip, torch = [sys.executable, "-m", "pip"], _release(versions.get("torch", ""))
-    new_torch = [] if torch in MATCHING else [f"torch=={_DEFAULT_TORCH}.0"]
+    # Unless it is named, pip would replace an older torch to suit the newest tensordict.
+    wanted = versions["torch"] if torch in MATCHING else f"{_DEFAULT_TORCH}.0"
     release = MATCHING.get(torch, MATCHING[_DEFAULT_TORCH])
-    build = _suitable_build({} if new_torch else versions, has_driver)
+    build = _suitable_build(versions if torch in MATCHING else {}, has_driver)
     stale = [name for name in (_CUDA_FBGEMM, _CPU_FBGEMM) if name in versions]
     return [
         *([[*pip, "uninstall", "-y", *stale]] if stale else []),
-        [*pip, "install", *new_torch, f"{build}=={release}.*", *_SUPPORT],
+        [*pip, "install", f"torch=={wanted}", f"{build}=={release}.*", *_SUPPORT],
         [*pip, "install", "--no-deps", f"torchrec=={release}.*"],
     ]
 

@@ -14,6 +14,9 @@ MAX_REGIONS = 16_384
 MAX_BLOCKS_PER_SHARD = 65_536
 
 MAX_FILE_BYTES = 64 * 1024**2
+MAX_LINE_BYTES = 4 * 1024**2
+# Of delimited text, in which a quoted cell may hold line breaks.
+MAX_LINES_IN_A_ROW = 1000
 MAX_NESTING = 32
 # Counted after aliases are expanded, which is what stops a small file from becoming a huge one.
 MAX_YAML_VALUES = 2_000_000

@@ -236,6 +236,7 @@ def test_ctrl_c_leaves_no_file(tmp_path, monkeypatch):
             "uninstall",
         ),
         ({}, False, "torch is missing", "torch==2.13.0"),
+        ({"torch": "2.10.0"}, False, "torchrec is missing", "torch==2.10.0"),
     ],
 )
 def test_doctor_names_a_wrong_mix_and_its_remedy(versions, driver, fault, mends):

@@ -1,9 +1,10 @@
 """Text in and out: any common encoding in, UTF-8 out, and never half a file."""
 
-import codecs
 import os
 import unicodedata
 import uuid
+import warnings
+from math import inf
 from pathlib import Path
 
 from coshard.errors import InputError
@@ -11,28 +12,25 @@ from coshard.limits import MAX_FILE_BYTES
 
 StrPath = str | os.PathLike[str]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def guess_encoding(head: bytes) -> str:
-    """The encoding of a file that starts with `head`. What is not Unicode is taken as Windows-1252."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head[1:64:2].count(0) > len(head[:64]) / 4:
-        return "utf-16-le"
-    if head[0:64:2].count(0) > len(head[:64]) / 4:
-        return "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def decode(data: bytes, origin: StrPath) -> tuple[str, str]:
+    """The text and its encoding, which is a form of Unicode or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # Ids look like noise to the library, so no reading is ruled out for being too messy.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    # They come best first, but on a few short ids the library can rank a garbled reading above valid UTF-8.
+    found = min(readings, key=lambda each: each.encoding != "utf_8" or "\0" in str(each), default=None)
+    if found is None:
+        raise InputError(f"{origin}: this is not text in Unicode or Windows-1252; save the file as UTF-8")
+    if not found.encoding.startswith("utf"):
+        message = (
+            "this is not Unicode, and is read as Windows-1252; if it is in another encoding, save it as UTF-8"
+        )
+        warnings.warn(f"{origin}: {message}", stacklevel=2)
+    return str(found), found.encoding
 
 
 def read_text(path: StrPath) -> str:
@@ -45,10 +43,7 @@ def read_text(path: StrPath) -> str:
         raise InputError(
             f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB; is it the right file?"
         )
-    try:
-        text = data.decode(guess_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not text; save the file as UTF-8") from None
+    text, _ = decode(data, path)
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file; save it as JSON, YAML or CSV, in UTF-8")
     # A DOS end-of-file mark, as `copy` leaves it.

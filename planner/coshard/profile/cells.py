@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from coshard.arrays import Floats, Ints
 from coshard.errors import InputError
+from coshard.files.sheet import THOUSANDS, meaning_of_commas
 from coshard.profile.hashing import text_buffers
 from coshard.profile.logs import Log
 
@@ -67,21 +68,43 @@ def row_numbers(ids: pa.Array) -> Ints | None:
     return np.asarray(ids.cast(pa.int64()).to_numpy())
 
 
-def numbers(column: pa.Array, log: Log) -> Floats | None:
+def numbers(column: pa.Array, name: str, log: Log) -> Floats | None:
     """The column as numbers, with 0 for a missing one, or None if it has other text."""
     if not pa.types.is_string(column.type):
         try:
             return np.nan_to_num(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
         except pa.ArrowException:
-            return None if is_list(column) else numbers(as_text(column), log)
+            return None if is_list(column) else numbers(as_text(column), name, log)
     text = as_text(column)
     text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(MISSING)), "0", text)
-    if log.text and log.text.delimiter != ",":
-        text = pc.replace_substring(text, ",", ".")
+    if log.text and (text_buffers(text)[1] == ord(",")).any():
+        text = _without_commas(text, name, log, log.text.delimiter)
     try:
         return np.nan_to_num(text.cast(pa.float64()).to_numpy())
     except pa.ArrowInvalid:
         return None
+
+
+def _without_commas(text: pa.Array, name: str, log: Log, delimiter: str) -> pa.Array:
+    """Only cells that are numbers change. A column's first rows say what its commas mean in all of it."""
+    if name not in log.commas:
+        first = as_text(next(filled_batches(Log(log.path), [name]))[name])
+        cells = [cell for cell in first.unique().to_pylist() if cell.lower() not in MISSING]
+        if not any("," in cell for cell in cells):
+            cells += text.unique().to_pylist()
+        if (meaning := meaning_of_commas(cells, delimiter)) is None:
+            raise InputError(
+                f"{log.path}: in the column {name!r}, {cells[0]!r} may be a fraction or thousands; "
+                "write a decimal point or no separator, or pass --ids or --ignore"
+            )
+        log.commas[name] = meaning
+    if log.commas[name] == "decimal":
+        is_number = pc.match_substring_regex(text, r"^[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?$")
+        return pc.if_else(
+            is_number, pc.replace_substring(pc.replace_substring(text, ".", ""), ",", "."), text
+        )
+    is_number = pc.match_substring_regex(text, f"^{THOUSANDS}$")
+    return pc.if_else(is_number, pc.replace_substring(text, ",", ""), text)
 
 
 def labels(column: pa.Array, name: str, log: Log) -> Floats:
@@ -100,11 +123,16 @@ def labels(column: pa.Array, name: str, log: Log) -> Floats:
 def filled_batches(log: Log, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
     """The log's batches without the empty rows that spreadsheets leave, or a header that is repeated."""
     for batch in log.batches(names):
-        first = as_text(batch[names[0]]) if log.text else None
-        if first is not None and pc.any(pc.is_in(first, pa.array(["", log.find(names[0])]))).as_py():
+        headings = ["", log.heading(names[0])]
+        if log.text and pc.any(pc.is_in(as_text(batch[names[0]]), pa.array(headings))).as_py():
             cells = {name: as_text(column) for name, column in batch.items()}
-            filled = reduce(pc.or_, (pc.not_equal(column, "") for column in cells.values()))
-            is_data = reduce(pc.or_, (pc.not_equal(column, log.find(name)) for name, column in cells.items()))
-            batch = {name: column.filter(pc.and_(filled, is_data)) for name, column in cells.items()}
+            is_empty = reduce(pc.and_, (pc.equal(column, "") for column in cells.values()))
+            is_header = reduce(
+                pc.and_, (pc.equal(column, log.heading(name)) for name, column in cells.items())
+            )
+            log.text.other_lines["empty"] += is_empty.true_count
+            log.text.other_lines["repeating the header"] += is_header.true_count
+            is_data = pc.invert(pc.or_(is_empty, is_header))
+            batch = {name: column.filter(is_data) for name, column in cells.items()}
         if len(batch[names[0]]):
             yield batch

@@ -93,6 +93,10 @@ class ColumnCounter:
         return min(len(self._sample.keys) << self._halvings, self.ids)
 
     @property
+    def never_repeats(self) -> bool:
+        return all(each.counts.max(initial=0) <= 1 for each in (self._sample, self._frequent))
+
+    @property
     def known(self) -> Counts:
         """All ids while the count is exact, and then the most frequent."""
         return self._sample if self.is_exact else self._frequent

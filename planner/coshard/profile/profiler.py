@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -26,6 +27,7 @@ _ROWS_PER_NUMBERED_ID = 4
 # Salts are tried until they have cost this many hashes, to spare small tables their collisions.
 _SALT_WORK = 2**20
 _CURVE_POINTS = 20
+_ROWS_TO_TELL_A_KEY = 100
 _HOT_ROWS, _HOT_SHARE = 8, 0.01
 
 
@@ -36,6 +38,8 @@ class Profile:
     samples: int
     clicks: int
     logs: Sequence[Path]
+    # The lines of text files that are no sample, by reason.
+    other_lines: Counter[str]
 
     def workload(self, embedding_dim: int, rows_per_id: float, **settings: Any) -> Workload:
         tables, columns = [], {}
@@ -69,7 +73,8 @@ def profile_logs(
     """`progress` gets the samples read so far, and the fraction of the logs."""
     logs = [Log(path) for path in paths]
     roles = find_roles(logs[0], overrides)
-    names = [*filter(None, [roles.label]), *roles.ids]
+    # Without a label, only the dense columns tell a row that has no ids from an empty one.
+    names = [*filter(None, [roles.label]), *roles.ids, *([] if roles.label else roles.dense)]
     for log in logs:
         for name in (*names, *roles.dense):
             log.find(name)
@@ -85,9 +90,18 @@ def profile_logs(
             progress(samples, (number + log.fraction_read) / len(logs))
     if not samples:
         raise InputError(f"{paths[0]}: the log has no rows")
-    for counter in counters.values():
+    for name, counter in list(counters.items()):
         counter.flush()
-    return Profile(roles, counters, samples, clicks, paths)
+        # Only the whole log can tell: in its first rows, users may all be different too.
+        if name in roles.guessed and counter.ids == samples >= _ROWS_TO_TELL_A_KEY and counter.never_repeats:
+            roles.ignored[name] = "different in every row"
+            del counters[name], roles.ids[name]
+    if not counters:
+        raise InputError(
+            f"{paths[0]}: every column of ids is different in every row; name those to keep with --ids"
+        )
+    other_lines = sum((log.text.other_lines for log in logs if log.text), Counter[str]())
+    return Profile(roles, counters, samples, clicks, paths, other_lines)
 
 
 def _size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | None]:

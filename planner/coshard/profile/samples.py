@@ -107,7 +107,7 @@ class LoggedClicks:
     def _samples(self, log: Log, rows: pa.RecordBatch) -> Samples:
         dense = np.zeros((len(rows), self.dense_features), dtype=np.float32)
         for position, name in enumerate(self._schema.dense):
-            if (values := numbers(rows[name], log)) is None:
+            if (values := numbers(rows[name], name, log)) is None:
                 raise InputError(f"{log.path}: the dense column {name!r} has values that are not numbers")
             # Counts span orders of magnitude.
             dense[:, position] = np.sign(values) * np.log1p(np.abs(values))

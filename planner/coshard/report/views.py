@@ -252,7 +252,8 @@ def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> 
 
 def profile_view(profile: Profile, workload: Workload) -> Iterator[Block]:
     roles = profile.roles
-    yield Line(f"{profile.samples:,} samples")
+    others = ", ".join(f"{count:,} {why}" for why, count in profile.other_lines.items())
+    yield Line(f"{profile.samples:,} samples" + f" (other lines: {others})" * bool(others))
     clicks = f"{roles.label} ({profile.clicks:,} clicks)"
     yield Line(f"label: {clicks if roles.label else 'none found; name one with --label'}")
     yield Line(f"dense: {', '.join(roles.dense) or 'none'}")
@@ -261,7 +262,9 @@ def profile_view(profile: Profile, workload: Workload) -> Iterator[Block]:
     for table, (name, counter) in zip(workload.tables, profile.counters.items(), strict=True):
         is_hashed = workload.data is not None and workload.data.ids[name].salt is not None
         figures = f"{'' if counter.is_exact else '~'}{counter.distinct:,}", f"{table.pooling_factors[0]:g}"
-        rows.append([name, *figures, f"{table.num_embeddings:,}", "hashed" if is_hashed else "row numbers"])
+        reading = "hashed" if is_hashed else "row numbers"
+        split = f", split at {roles.ids[name]!r}" if roles.ids[name] else ""
+        rows.append([name, *figures, f"{table.num_embeddings:,}", reading + split])
     yield Grid(["ids", ">distinct", ">a sample", ">rows", "read as"], rows)
     yield Line("--label, --ids, --dense and --ignore change these roles.")
 

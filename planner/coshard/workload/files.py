@@ -9,7 +9,7 @@ from typing import Any
 from coshard.errors import InputError
 from coshard.files.document import Document, parse_document
 from coshard.files.schema import canonical
-from coshard.files.sheet import Sheet, parse_sheet
+from coshard.files.sheet import Row, Sheet, meaning_of_commas, parse_sheet
 from coshard.files.text import StrPath, read_text
 from coshard.workload.constraints import Constraints
 from coshard.workload.table import Table
@@ -47,22 +47,23 @@ def _column(cell: str) -> str:
     return _SYNONYMS.get(canonical(cell), canonical(cell))
 
 
-def _is_header(cells: list[str]) -> bool:
-    return len({"name", "num_embeddings", "embedding_dim"} & set(map(_column, cells))) >= 2
+def _find_header(rows: list[Row]) -> int | None:
+    needed = {"name", "num_embeddings", "embedding_dim"}
+    return next((at for at, row in enumerate(rows) if len(needed & set(map(_column, row.cells))) >= 2), None)
 
 
 def _parse_sheet(text: str, origin: str) -> Document:
-    sheet = parse_sheet(text, origin, _is_header)
+    sheet = parse_sheet(text, _find_header)
     if sheet is None:
         raise InputError(f"{origin}: no header row; add one with name, num_embeddings and embedding_dim")
     columns = _read_header(sheet, origin)
     document = Document(origin, {"tables": []})
-    for line, cells in sheet.above:
+    for line, _, cells in sheet.above:
         filled = list(filter(None, cells))
         if len(filled) == 2 and (key := _column(filled[0].rstrip(":"))) in _SETTINGS:
             _put_setting(document, key, _read_cell(key, filled[1], sheet, f"{origin}:{line}"), line)
-    for line, cells in sheet.rows:
-        if cells == sheet.header or (cells[0].startswith("#") and not any(cells[1:])):
+    for line, _, cells in sheet.rows:
+        if cells == sheet.header.cells or (cells[0].startswith("#") and not any(cells[1:])):
             continue
         table: dict[str, Any] = {}
         for position, cell in enumerate(cells):
@@ -81,9 +82,9 @@ def _parse_sheet(text: str, origin: str) -> Document:
 
 def _read_header(sheet: Sheet, origin: str) -> list[str]:
     """A heading that is nearly one of ours is a typing error. Any other is the sheet's own business."""
-    columns = [_column(cell) for cell in sheet.header]
-    for position, (cell, column) in enumerate(zip(sheet.header, columns, strict=True)):
-        here = f"{origin}:{sheet.header_line}: column {cell!r}"
+    columns = [_column(cell) for cell in sheet.header.cells]
+    for position, (cell, column) in enumerate(zip(sheet.header.cells, columns, strict=True)):
+        here = f"{origin}:{sheet.header.line}: column {cell!r}"
         if column in _COLUMNS and columns.count(column) > 1:
             raise InputError(f"{here} stands twice; keep one")
         if column and column not in _COLUMNS:
@@ -96,12 +97,12 @@ def _read_header(sheet: Sheet, origin: str) -> list[str]:
 
 def _read_cell(column: str, cell: str, sheet: Sheet, where: str) -> Any:
     if column in _FRACTIONAL and (comma := re.search(r"\d+,\d+", cell)) and not cell.startswith("["):
-        if sheet.delimiter != ";":
+        may_be_a_list = column in _LISTS and sheet.delimiter != ";"
+        if may_be_a_list or meaning_of_commas([comma[0]], sheet.delimiter) != "decimal":
             raise InputError(
                 f"{where}: {column}: {comma[0]!r} may be one number or two; "
                 "write a decimal point, and put spaces between the items of a list"
             )
-        # Sheets are saved with semicolons exactly where the comma is the decimal mark.
         cell = re.sub(r"(?<=\d),(?=\d)", ".", cell)
     if column not in _LISTS:
         return cell

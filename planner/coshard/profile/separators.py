@@ -1,0 +1,66 @@
+"""Tells a cell that lists several ids from one id that has a mark in it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+# No id has these. Hive and Alibaba's data sets join lists with the control characters.
+_ONLY_IN_LISTS = "|^\x01\x02\x1d"
+# Names and titles have these too.
+_OFTEN_IN_LISTS = ";,#"
+# So do paths, dates and codes, whose parts keep their places.
+_SOMETIMES_IN_LISTS = ("::", "/", "+", "&", "~", ":", "_", "-")
+_LONG_LIST = 4
+
+
+def find_separator(cells: Sequence[str]) -> str | None:
+    """`cells` are a column's distinct values.
+
+    >>> [find_separator(each) for each in (["war;crime", "war", "crime"], ["Smith, Ann", "Lee, Bo"])]
+    [';', None]
+    """
+    if cells and all(cell.startswith("[") and cell.endswith("]") for cell in cells):
+        return " " if any(" " in cell and "," not in cell for cell in cells) else ","
+    text = "".join(cells)
+    tests = (
+        (_ONLY_IN_LISTS, lambda *_: True),
+        ("; ,#", _lists_numbers),
+        (_OFTEN_IN_LISTS, _lists_words),
+        (_SOMETIMES_IN_LISTS, _has_parts_that_move),
+    )
+    found = (mark for marks, test in tests for mark in marks if mark in text and test(cells, mark))
+    return next(found, None)
+
+
+def _lists_numbers(cells: Sequence[str], mark: str) -> bool:
+    """`12 7 345` is a list, and `12 345` may be one number."""
+    listed = [cell for cell in cells if mark in cell]
+    is_grouped = all(re.fullmatch(r"\d{1,3}([ ,]\d{3})+", cell) for cell in listed)
+    return not is_grouped and all(re.fullmatch(rf"\d+({re.escape(mark)} ?\d+)+", cell) for cell in listed)
+
+
+def _lists_words(cells: Sequence[str], mark: str) -> bool:
+    """Either a few words are combined in many ways, or some cells have many parts that are not prose."""
+    lists = _split(cells, mark)
+    words, lengths = {word for each in lists for word in each}, set(map(len, lists))
+    is_combined = len(words) <= len(cells) and (len(lengths) > 1 or _share_that_moves(lists) > 0.5)
+    return is_combined or (max(lengths) >= _LONG_LIST and not any(" " in word for word in words))
+
+
+def _has_parts_that_move(cells: Sequence[str], mark: str) -> bool:
+    lists = _split(cells, mark)
+    is_prose = any(" " in cell for cell in cells)
+    return not is_prose and len(set(map(len, lists))) > 2 and _share_that_moves(lists) > 0.5
+
+
+def _split(cells: Sequence[str], mark: str) -> list[list[str]]:
+    return [[part.strip() for part in cell.split(mark) if part.strip()] for cell in cells]
+
+
+def _share_that_moves(lists: Sequence[Sequence[str]]) -> float:
+    """The share of the distinct parts that stand at one place in one cell, and at another in another."""
+    places = defaultdict(set)
+    for parts in lists:
+        for place, part in enumerate(parts):
+            places[part].add(place)
+    return sum(len(each) > 1 for each in places.values()) / max(len(places), 1)

@@ -145,7 +145,7 @@ def _guess(name: str, column: pa.Array, log: Log, separator: str | None) -> str:
     if (parsed := numbers(column, name, log)) is None:
         # Fractions with a stray word among them are a dense column with a fault, which is then reported.
         return "dense" if 2 * sum(bool(_FRACTION.match(value)) for value in values) > len(values) else "id"
-    is_whole = not pa.types.is_floating(column.type) and not any(re.search("[.,]", value) for value in values)
+    is_whole = not pa.types.is_floating(column.type) and not re.search("[.,]", "".join(values))
     return "id" if is_whole and parsed.min() >= 0 and not _DENSE_NAME.fullmatch(word) else "dense"
 
 

@@ -75,7 +75,7 @@ def make_plan(
 
     if not isinstance(workload, Workload):
         workload = read_workload(workload)
-    blank = draft(workload, machine_of(topology, hardware), target)
+    blank = draft(workload, _described_machine(topology, hardware), target)
     if start_from is None and max_moved is not None:
         raise InputError("max_moved limits what moves from an old plan; pass start_from too")
     return Plan.of(
@@ -83,7 +83,9 @@ def make_plan(
     )
 
 
-def machine_of(topology: Topology | Cluster | StrPath, hardware: HardwareProfile | str | None) -> Machine:
+def _described_machine(
+    topology: Topology | Cluster | StrPath, hardware: HardwareProfile | str | None
+) -> Machine:
     if isinstance(topology, str | PathLike):
         described = read_topology(topology)
         return described.model_copy(update={"hardware": as_profile(hardware) or described.hardware}).machine()

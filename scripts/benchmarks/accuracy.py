@@ -138,7 +138,7 @@ def main():
     )
     ours, ours_on_stock_plans, theirs, planned = [], [], [], []
     for name, plan, estimate, inputs in cases_of(args, group):
-        ours.append((plan.estimate.loads[:, 1] if args.memory else plan.step_ms, measure(plan, inputs)))
+        ours.append((plan.estimate.device_bytes if args.memory else plan.step_ms, measure(plan, inputs)))
         planned += ours[-1:] * name.endswith("planned")
         if estimate:
             ours_on_stock_plans.append(ours[-1])

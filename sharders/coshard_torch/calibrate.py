@@ -24,7 +24,7 @@ from coshard_torch.comm.devices import detect_device
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
 from coshard_torch.training import job
-from coshard_torch.training.measuring import free_memory, measure_collectives, measure_step, median_ms
+from coshard_torch.training.measuring import free_memory, measure_collectives, measure_step, slowest_rank_ms
 
 __all__: list[str] = []
 
@@ -93,7 +93,7 @@ def _host_times(machine: Machine, group: Group) -> dict[str, float]:
     if machine.on_cpu:
         return {}
     plan, word = smallest_probe(machine), torch.zeros(1, device=group.device)
-    wait_ms, overheads = median_ms(word.cpu, group), plan.estimate.overheads
+    wait_ms, overheads = slowest_rank_ms(word.cpu, group), plan.estimate.overheads
     issue_ms = measure_step(plan, group).step - wait_ms * sum(each.waits for each in overheads)
     launch_ms = max(issue_ms, 0) / sum(each.launches + each.collectives for each in overheads)
     return {"launch": significant(launch_ms), "host_wait": significant(wait_ms)}
@@ -101,13 +101,13 @@ def _host_times(machine: Machine, group: Group) -> dict[str, float]:
 
 def _memory_bandwidth(group: Group, scale: int) -> dict[str, float]:
     source, target = torch.ones(2, _COPY_VALUES * min(scale, 4), device=group.device)
-    bandwidth = round(2 * source.nbytes / median_ms(lambda: target.copy_(source), group))
+    bandwidth = round(2 * source.nbytes / slowest_rank_ms(lambda: target.copy_(source), group))
     if group.device.type == "cpu":
         return {"ddr_mem_bw": bandwidth}
     on_host = source.cpu().pin_memory()
     return {
         "hbm_mem_bw": bandwidth,
-        "hbm_to_ddr_mem_bw": round(source.nbytes / median_ms(lambda: target.copy_(on_host), group)),
+        "hbm_to_ddr_mem_bw": round(source.nbytes / slowest_rank_ms(lambda: target.copy_(on_host), group)),
     }
 
 

@@ -56,11 +56,11 @@ def selftest(
         lines, failed = [*_machine(group), ""], 0
         for name, check in _checks(group, backends):
             faults = [
-                (rank, each) for rank, each in enumerate(group.all_gather_data(_outcome(check))) if each
+                f"on rank {rank}, {each}"
+                for rank, each in enumerate(group.all_gather_data(_outcome(check)))
+                if each
             ]
-            lines.append(
-                f"FAILED  {name}: on rank {faults[0][0]}, {faults[0][1]}" if faults else f"ok      {name}"
-            )
+            lines.append(f"FAILED  {name}: {faults[0]}" if faults else f"ok      {name}")
             failed += bool(faults)
             if group.rank == 0:
                 say(lines[-1])

@@ -25,7 +25,7 @@ from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
 from coshard_torch.planning.machines import machine_of
 from coshard_torch.serving.exporting import id_records
 from coshard_torch.training import job
-from coshard_torch.training.clicks import GeneratedClicks, Source
+from coshard_torch.training.clicks import ClickSource, GeneratedClicks
 from coshard_torch.training.loop import Schedule, Trainer
 from coshard_torch.training.model import with_module_names
 
@@ -82,7 +82,7 @@ def train(
         raise InputError("a plan holds its workload and topology; give --plan, or --workload and --topology")
     with job.joined(device, timeout) as group:
 
-        def prepare() -> tuple[Plan, Source]:
+        def prepare() -> tuple[Plan, ClickSource]:
             chosen = _loaded(plan, max_rows) if plan else _planned(workload, topology, max_rows, group)
             _require_memory(chosen, group)
             tables = list(chosen.tables.values())
@@ -129,7 +129,7 @@ def _require_memory(plan: Plan, group: Group) -> None:
     if group.device.type != "cpu" or plan.world_size != group.size:
         return
     first = group.rank - group.local_rank
-    needed = plan.estimate.loads[first : first + group.local_size, 1:].sum()
+    needed = (plan.estimate.device_bytes + plan.estimate.host_bytes)[first : first + group.local_size].sum()
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise InputError(
             f"this host's ranks need {format_bytes(needed)}, and it has {format_bytes(memory)}; "

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from coshard import InputError, Workload
 from coshard.profile.counting import ColumnCounter
-from coshard.profile.hashing import hash_strings, mix, rows_of
+from coshard.profile.hashing import hash_strings, hashed_rows, mix
 from coshard.profile.samples import LoggedClicks
 from tests.support.commands import coshard
 from tests.support.logs import click_columns, write_csv
@@ -152,7 +152,7 @@ def test_training_reads_the_rows_that_were_profiled_at_any_world_size(clean):
     parts = [next(source.training(1750 + 1800, 100, mine)) for mine in (range(33), range(33, 100))]
     assert np.concatenate([part.labels for part in parts]).tolist() == [COLUMNS["click"][n] for n in wanted]
     users = pa.array([COLUMNS["user"][n] for n in wanted if COLUMNS["user"][n]])
-    rows = rows_of(hash_strings(users), workload.data.ids["user"].salt, workload.tables[0].num_embeddings)
+    rows = hashed_rows(hash_strings(users), workload.data.ids["user"].salt, workload.tables[0].num_embeddings)
     assert np.concatenate([part.ids[0] for part in parts]).tolist() == rows.tolist()
     assert (
         np.concatenate([part.labels for part in source.held_out(1000, 64, range(64))]).tolist()

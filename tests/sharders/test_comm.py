@@ -9,7 +9,7 @@ from coshard.cost.traffic import ring_bytes
 from coshard_torch import comm
 from coshard_torch.comm.devices import load_device
 from coshard_torch.comm.duplex import start_exchange
-from tests.support.commands import run, torchrun
+from tests.support.commands import on_ranks, run
 from tests.support.ranks import run_ranks
 
 
@@ -164,7 +164,6 @@ def test_npu_start_up_against_a_stand_in_for_torch_npu(monkeypatch):
         load_device("npu").select(8)
 
 
-@pytest.mark.slow
 def test_a_device_from_outside_the_package_plans_and_trains(tmp_path, monkeypatch):
     (tmp_path / "acme.py").write_text(
         "import sys, torch\nfrom coshard_torch.comm import Device\n\n"
@@ -176,12 +175,12 @@ def test_a_device_from_outside_the_package_plans_and_trains(tmp_path, monkeypatc
     (tmp_path / "acme-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     (tmp_path / "acme-1.dist-info/entry_points.txt").write_text("[coshard.devices]\nacme = acme:DEVICE\n")
     (tmp_path / "host.yaml").write_text("compute_device: acme\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    done = torchrun(
-        2, "-m", "coshard_torch.train", "--device", "acme", "--topology", tmp_path / "host.yaml", "--steps", 3
+    monkeypatch.syspath_prepend(tmp_path)
+    done = on_ranks(
+        2, "coshard_torch.train", "--device", "acme", "--topology", tmp_path / "host.yaml", "--steps", 3
     )
     assert done.returncode == 0, done.stderr
-    assert all(words in done.stderr for words in ("acme 0", "acme 1", "on 2 × acme"))
+    assert all(words in done.stderr for words in ("acme 0", "on 2 × acme"))
 
 
 def test_the_plain_parts_import_without_torchrec_or_fbgemm():

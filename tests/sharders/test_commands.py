@@ -1,4 +1,4 @@
-"""`train`, `verify` and `calibrate`, under torchrun."""
+"""`train`, `verify` and `calibrate`, on real ranks."""
 
 import json
 import random
@@ -17,7 +17,7 @@ from coshard_torch.training.clicks import GeneratedClicks
 from coshard_torch.training.comparison import compare
 from coshard_torch.training.loop import auc
 from coshard_torch.training.model import Dlrm, declare_optimizers, with_module_names
-from tests.support.commands import coshard, run, torchrun
+from tests.support.commands import coshard, on_ranks, run, torchrun
 from tests.support.layouts import layout, plan_of, random_plan
 from tests.support.logs import click_columns, write_csv
 from tests.support.ranks import run_ranks
@@ -46,8 +46,8 @@ runpy.run_module("coshard_torch.train", run_name="__main__")
 """
 
 
-def succeeded(*arguments, **options):
-    done = torchrun(*arguments, **options)
+def succeeded(*arguments):
+    done = on_ranks(*arguments)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -56,9 +56,7 @@ def test_a_profiled_log_is_planned_and_learned(tmp_path):
     log = write_csv(tmp_path / "log.csv", click_columns(4000))
     coshard("profile", log, "--batch-size", 64, "-o", tmp_path / "w.json")
     coshard("plan", tmp_path / "w.json", "--topology", "cpu", "--world-size", 2, "-o", tmp_path / "plan.json")
-    done = succeeded(
-        2, "-m", "coshard_torch.train", "--plan", tmp_path / "plan.json", "--data", log, "--steps", 40
-    )
+    done = succeeded(2, "coshard_torch.train", "--plan", tmp_path / "plan.json", "--data", log, "--steps", 40)
     first, last, held_out_auc = map(
         float, re.search(r"loss (\S+) -> (\S+),.*AUC (\S+)", done.stdout, re.S).groups()
     )
@@ -72,7 +70,7 @@ def test_elastic_training_on_4_then_2_then_3_ranks_ends_where_the_unsharded_run_
     (tmp_path / "w.json").write_text(json.dumps(ELASTIC))
     (tmp_path / "killed_once.py").write_text(KILLED_ONCE)
     flags = "--workload", tmp_path / "w.json", "--checkpoint", tmp_path / "saved", "--checkpoint-every", 3
-    succeeded(4, "-m", "coshard_torch.train", *flags, "--steps", 1)
+    succeeded(4, "coshard_torch.train", *flags, "--steps", 1)
     workload = with_module_names(
         plan_of(ELASTIC["tables"], [layout([0])] * 2, 1, optimizer="adagrad")
     ).workload
@@ -93,20 +91,20 @@ def test_elastic_training_on_4_then_2_then_3_ranks_ends_where_the_unsharded_run_
         dense.zero_grad()
         torch.nn.functional.binary_cross_entropy_with_logits(reference(batch), batch.labels).backward()
         dense.step()
-    restarted = succeeded(2, tmp_path / "killed_once.py", *flags, "--steps", 7, restarts=1)
+    restarted = torchrun(2, tmp_path / "killed_once.py", *flags, "--steps", 7, restarts=1)
+    assert restarted.returncode == 0, restarted.stderr
     assert re.findall(r"at step (\d+), sample", restarted.stderr) == ["1", "3"]
-    succeeded(3, "-m", "coshard_torch.train", *flags, "--steps", 10)
+    succeeded(3, "coshard_torch.train", *flags, "--steps", 10)
     torch.testing.assert_close(loaded()[0].state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
 
 
 def test_a_plan_for_other_ranks_stops_the_job_with_one_message():
-    done = torchrun(1, "-m", "coshard_torch.train", "--plan", ROOT / "tests/plans/cached.json")
+    done = on_ranks(1, "coshard_torch.train", "--plan", ROOT / "tests/plans/cached.json")
     assert done.returncode != 0
     assert "error: the plan is for a world size of 2, and the job has 1" in done.stderr
     assert "coshard_torch/" not in done.stderr
 
 
-@pytest.mark.slow
 def test_verify_shrinks_a_plan_that_is_too_large_for_the_machine(tmp_path):
     coshard(
         "plan",
@@ -118,7 +116,7 @@ def test_verify_shrinks_a_plan_that_is_too_large_for_the_machine(tmp_path):
         "-o",
         tmp_path / "plan.json",
     )
-    done = succeeded(2, "-m", "coshard_torch.verify", "--plan", tmp_path / "plan.json")
+    done = succeeded(2, "coshard_torch.verify", "--plan", tmp_path / "plan.json")
     assert "The plan matches" in done.stdout
     assert "shrinking" in done.stderr
 
@@ -135,7 +133,7 @@ def test_the_comparison_notices_a_gradient_that_is_1_percent_off():
 
 @pytest.mark.slow
 def test_calibrate_writes_a_topology_that_plans(tmp_path):
-    done = succeeded(2, "-m", "coshard_torch.calibrate", "-o", tmp_path / "host.json", "--seconds", 0)
+    done = succeeded(2, "coshard_torch.calibrate", "-o", tmp_path / "host.json", "--seconds", 0)
     profile = read_topology(tmp_path / "host.json").hardware
     assert f"{profile.calibration.median_error:.1%}" in done.stdout
     assert {"all_to_all", "all_reduce"} <= set(profile.calibration.collectives)

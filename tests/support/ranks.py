@@ -70,7 +70,7 @@ def outcomes_of(
             end = time.monotonic() + deadline
             return [None if rank in silent else _answer(pipes[rank][0], end) for rank in range(world_size)]
         finally:
-            for process in ranks:
+            for process in (each for each in ranks if each.pid):
                 process.kill()
                 process.join()
 

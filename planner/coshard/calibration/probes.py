@@ -45,7 +45,7 @@ def probes(machine: Machine, scale: float) -> Iterator[Plan]:
         ways = [_WAYS[number % len(_WAYS)], *rng.sample(_WAYS, rng.choice([0, 0, 1, 2]))]
         pooled = rng.random() < 0.85 or any(exchange == "sparse" for _, exchange in ways)
         each, width = rng.choice([1, 2, 6]), rng.choice(_WIDTHS)
-        room = min(_MOST_BYTES * scale, machine.capacity(0.5)[0, 0]) / each / len(ways)
+        room = min(_MOST_BYTES * scale, machine.device_capacity().min() / 2) / each / len(ways)
         tables: list[dict[str, Any]] = []
         layouts = {}
         for cut, exchange in ways:

@@ -17,7 +17,7 @@ from coshard.errors import CoshardError, InputError
 from coshard.files.text import printable, write_text
 
 if TYPE_CHECKING:
-    from coshard.report.blocks import Block
+    from coshard.report.blocks import Passage
 
 _INTERRUPTED = 130
 _BAD_INPUT = 2
@@ -71,7 +71,7 @@ def emit_json(data: object, path: Path | None = None) -> None:
     emit(format_json(data, depth=2) + "\n", path)
 
 
-def show_blocks(blocks: Iterable[Block]) -> None:
+def show_blocks(blocks: Iterable[Passage]) -> None:
     from rich.console import Console
 
     from coshard.report.blocks import for_terminal

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from coshard.cli.console import emit, progress_line, refuse_to_overwrite, say, show_blocks
-from coshard.cli.plans import Output
+from coshard.cli.plans import OutputFile
 
 
 class FileKind(StrEnum):
@@ -35,7 +35,7 @@ def topologies(
     show_blocks(presets_view(shown, with_sources=name is not None))
 
 
-def schema(kind: Annotated[FileKind, Argument(help="The file format.")], output: Output = None) -> None:
+def schema(kind: Annotated[FileKind, Argument(help="The file format.")], output: OutputFile = None) -> None:
     """Print a file format's JSON Schema."""
     from coshard.plan_file import PlanFile
     from coshard.topology.files import TopologyFile
@@ -65,7 +65,7 @@ def profile(
     data: Annotated[
         list[Path], Argument(metavar="DATA...", help="CSV, TSV, Criteo or Parquet logs; may be gzipped.")
     ],
-    output: Output = None,
+    output: OutputFile = None,
     label: Annotated[str | None, Option(metavar="COLUMN", help="The label.")] = None,
     ids: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Take these as ids: a,b,c.")] = None,
     dense: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Take these as dense values.")] = None,

@@ -13,7 +13,7 @@ from coshard.errors import CoshardError, InputError
 from coshard.files.quantities import format_bytes, parse_bytes, parse_number
 
 
-class Target(StrEnum):
+class TargetChoice(StrEnum):
     coshard = "coshard"
     torchrec = "torchrec"
     recsdk = "recsdk"
@@ -21,14 +21,16 @@ class Target(StrEnum):
 
 PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan file.")]
 WorkloadPath = Annotated[Path, Argument(metavar="WORKLOAD", help="The tables, as JSON, YAML or CSV.")]
-TargetOption = Annotated[Target, Option(case_sensitive=False, help="The sharders that will run the plan.")]
+TargetOption = Annotated[
+    TargetChoice, Option(case_sensitive=False, help="The sharders that will run the plan.")
+]
 BatchSize = Annotated[int | None, Option(min=1, help="Samples a step on each rank, in place of the file's.")]
 OptimizerName = Annotated[
     str | None, Option(help="sgd, adagrad, rowwise_adagrad or adam, in place of the file's.")
 ]
 DenseMs = Annotated[str | None, Option(help="The dense model's ms a step, in place of the file's.")]
 PipelineName = Annotated[str | None, Option(help="none, sparse_dist or prefetch, in place of the file's.")]
-Output = Annotated[Path | None, Option("--output", "-o", help="The file to write; stdout if left out.")]
+OutputFile = Annotated[Path | None, Option("--output", "-o", help="The file to write; stdout if left out.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -37,7 +39,7 @@ def plan(
     topology: Annotated[str, Option(metavar="NAME|FILE", help="A preset (see `topologies`) or a file.")],
     world_size: Annotated[int | None, Option(help="Devices on each host, 1 to 8.")] = None,
     hosts: Annotated[int | None, Option(help="The number of such hosts.")] = None,
-    target: TargetOption = Target.coshard,
+    target: TargetOption = TargetChoice.coshard,
     old: Annotated[Path | None, Option("--from", metavar="OLD_PLAN", help="Stay close to this plan.")] = None,
     tolerance: Annotated[
         str | None, Option(metavar="PERCENT", help="With --from: the slowdown to accept.")
@@ -52,7 +54,7 @@ def plan(
     dense_ms: DenseMs = None,
     pipeline: PipelineName = None,
     mix_types: Annotated[bool, Option("--mix-types", help="For recsdk: let tables differ in type.")] = False,
-    output: Output = None,
+    output: OutputFile = None,
 ) -> None:
     """Choose a layout for every table, and write the plan."""
     from coshard.api import Plan
@@ -138,7 +140,7 @@ def check(path: PlanPath) -> None:
         raise CoshardError(str(error)) from None
     if found := problems(loaded):
         raise CoshardError("\n".join(f"{path}: {problem}" for problem in found))
-    fullest = (loaded.estimate.loads[:, 1] / loaded.capacity[:, 0]).max()
+    fullest = (loaded.estimate.device_bytes / loaded.room.device).max()
     print(
         f"ok: each of {len(loaded.tables):,} tables is covered exactly once and meets its constraints; "
         f"the fullest rank uses {fullest:.1%} of its usable memory (modelled)"
@@ -186,8 +188,10 @@ def diff(
 
 def export(
     path: PlanPath,
-    target: Annotated[Target | None, Option(case_sensitive=False, help="If not the plan's own.")] = None,
-    output: Output = None,
+    target: Annotated[
+        TargetChoice | None, Option(case_sensitive=False, help="If not the plan's own.")
+    ] = None,
+    output: OutputFile = None,
 ) -> None:
     """Write what TorchRec's or Rec SDK's own sharders need to run a plan."""
     from coshard.api import Plan

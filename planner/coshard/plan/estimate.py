@@ -152,10 +152,22 @@ class Estimate:
         return {name: np.maximum(self.timeline.lengths[name] - waits[name], 0) for name in PHASES}
 
     @cached_property
+    def work_ms(self) -> Floats:
+        """For each rank, the time for which it is at work on the tables."""
+        return np.sum([times for name, times in self.busy.items() if name != "dense"], axis=0)
+
+    @property
+    def device_bytes(self) -> Floats:
+        return self.resources[DEVICE]
+
+    @property
+    def host_bytes(self) -> Floats:
+        return self.resources[HOST]
+
+    @cached_property
     def loads(self) -> Floats:
-        """`[rank, (ms at work on the tables, device bytes, host bytes)]`."""
-        ms = sum(times for name, times in self.busy.items() if name != "dense")
-        return np.column_stack([ms, self.resources[DEVICE], self.resources[HOST]])
+        """Those three side by side, with a row for each rank."""
+        return np.column_stack([self.work_ms, self.device_bytes, self.host_bytes])
 
     def ms_of(self, cost: LayoutCost) -> float:
         """What one table's phases would take if it were alone, less their latencies."""

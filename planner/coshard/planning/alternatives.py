@@ -11,7 +11,7 @@ from coshard.planning.narrowing import Scope
 from coshard.planning.options import Pricer, Way
 from coshard.planning.stated import StatedWay
 from coshard.search.annealer import Annealer, Outcome
-from coshard.search.menu import Bins, Block, Menu
+from coshard.search.menu import Bins, Menu, PieceLoad
 from coshard.search.problem import Problem
 from coshard.search.relaxation import Relaxed
 from coshard.workload.table import Table
@@ -35,7 +35,9 @@ class Alternatives:
         overheads = frozenset(
             each for name, cost in estimate.by_table.items() if name not in names for each in cost.overheads
         )
-        rest = Menu.of_option([Block(others.T, Bins(range(world), world))], np.zeros(clock.width), overheads)
+        rest = Menu.of_option(
+            [PieceLoad(others.T, Bins(range(world), world))], np.zeros(clock.width), overheads
+        )
         is_replicated = plan.layouts[group[0].name].strips(group[0].shape)[0].copies > 1
         is_bound = plan.has_one_type and len(group) < len(plan.tables)
         pricer = Pricer(estimate.model, lambda recipe: not is_bound or (recipe.copies > 1) == is_replicated)

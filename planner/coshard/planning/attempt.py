@@ -14,8 +14,7 @@ from coshard.plan.model import Plan
 from coshard.planning.counts import is_hopeless
 from coshard.planning.options import Keep
 from coshard.planning.space import Space
-from coshard.search.solve import Progress, quiet, solve
-from coshard.search.solve import lower_bound as bound_of
+from coshard.search.solve import Progress, bound_of, quiet, solve
 from coshard.targets import target_named
 from coshard.topology.machine import Machine
 from coshard.workload.model import Workload

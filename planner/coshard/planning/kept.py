@@ -18,7 +18,7 @@ from coshard.plan.estimate import CostModel
 from coshard.plan.model import Plan
 from coshard.planning.narrowing import allowed_ranks
 from coshard.schedule.transfers import moved_bytes
-from coshard.search.menu import NO_HOME, Bins, Block, Menu
+from coshard.search.menu import NO_HOME, Bins, Menu, PieceLoad
 from coshard.workload.table import Table
 
 Layouts = dict[str, Layout]
@@ -133,7 +133,7 @@ class Keeper:
         bins = self._bins(layouts, first_movable)
         homes = np.zeros(0, np.int64) if bins is None else _blocks_of(layouts, first_movable, bins.span)
         blocks = [
-            Block(
+            PieceLoad(
                 loose[ranks],
                 bins,
                 NO_HOME if first_movable else bins.ranks.index(ranks[0]) // bins.span,
@@ -143,7 +143,7 @@ class Keeper:
             if bins
         ]
         whole[homes] -= loose[homes]
-        blocks.append(Block(np.maximum(whole, 0), Bins(range(world), world)))
+        blocks.append(PieceLoad(np.maximum(whole, 0), Bins(range(world), world)))
         regions = sum(len(layout.regions) - 1 for layout in layouts.values())
         menu = Menu.of_option(blocks, np.zeros(model.clock.width), overheads, regions, distinct=True)
         return Kept(layouts, first_movable, homes, replace(menu, moved=np.array([float(moved)])))

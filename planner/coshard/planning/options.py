@@ -19,7 +19,7 @@ from coshard.planning import narrowing
 from coshard.planning.narrowing import Scope
 from coshard.planning.skeleton import Skeleton, Variant, clutter_of, looks_of
 from coshard.planning.stated import StatedWay, stated_candidates
-from coshard.search.menu import Bins, Block, Menu
+from coshard.search.menu import Bins, Menu, PieceLoad
 from coshard.targets.recipe import Recipe
 from coshard.workload.table import Table
 
@@ -122,7 +122,7 @@ class Pricer:
         load[np.searchsorted(bins.array()[0], cost.ranks)] = clock.fold(cost.held, cost.stream).T
         traits = cost.overheads | looks_of(way.variant, way.tier, table.embedding_dim)
         return Menu.of_option(
-            [Block(load, bins)], clock.fold(cost.asked, cost.stream), traits, clutter_of(way.variant)
+            [PieceLoad(load, bins)], clock.fold(cost.asked, cost.stream), traits, clutter_of(way.variant)
         )
 
     def _of_group(self, tables: Sequence[Table], scope: Scope) -> Candidates:
@@ -169,7 +169,7 @@ def _together(menus: Sequence[Menu], options: Sequence[int]) -> Menu:
     chosen = list(zip(menus, options, strict=True))
     pieces = zip(*(menu.blocks(option) for menu, option in chosen), strict=True)
     return Menu.of_option(
-        [Block(np.sum([block.load for block in blocks], axis=0), blocks[0].bins) for blocks in pieces],
+        [PieceLoad(np.sum([block.load for block in blocks], axis=0), blocks[0].bins) for blocks in pieces],
         np.sum([menu.everywhere[option] for menu, option in chosen], axis=0),
         frozenset(trait for menu, option in chosen for trait in menu.traits[option]),
         sum(menu.clutter[option] for menu, option in chosen),

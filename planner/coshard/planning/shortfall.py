@@ -92,11 +92,11 @@ def _changes(plan: Plan) -> Iterator[tuple[str, Plan]]:
         yield "use --target coshard, which can cut tables more finely", replace(plan, target="coshard")
     if lack.device.any():
         # A little is added, so that the search need not find the one packing that is this tight.
-        needed = 1.01 * float(plan.estimate.loads[:, 1].max())
+        needed = 1.01 * float(plan.estimate.device_bytes.max())
         size = ceil(needed / (1 - workload.reserve) / _MIB) * _MIB
         larger = machine.model_copy(update={"ddr_cap" if machine.on_cpu else "hbm_cap": (size,)})
         yield f"use devices of {size // _MIB:,} MiB ({format_bytes(size)})", replace(plan, machine=larger)
-        if (spare := floor(100 * (1 - needed / machine.capacity(0)[:, 0].min()))) >= 0:
+        if (spare := floor(100 * (1 - needed / machine.device_capacity().min()))) >= 0:
             words = f"lower --reserve, for the dense model, from {workload.reserve:.0%} to {spare}%"
             yield words, replace(plan, workload=workload.replace(reserve=spare / 100))
     if lack.host.any():

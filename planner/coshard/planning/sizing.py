@@ -162,7 +162,7 @@ class Sizer:
             fits=True,
             step_ms=plan.step_ms,
             samples_per_second=round(plan.samples_per_second),
-            fullest_rank=round(float((plan.estimate.loads[:, 1] / plan.room.device).max()), 4),
+            fullest_rank=round(float((plan.estimate.device_bytes / plan.room.device).max()), 4),
             host_tables=sum(layout.regions[0].host_cache is not None for layout in plan.layouts.values()),
             lower_bound_ms=plan.lower_bound_ms,
             gap_percent=round(100 * plan.gap, 2),

@@ -15,7 +15,7 @@ from coshard.errors import InputError
 from coshard.placement.layout import Layout
 from coshard.plan.estimate import CostModel
 from coshard.planning.skeleton import Variant
-from coshard.search.menu import Bins, Block, Menu
+from coshard.search.menu import Bins, Menu, PieceLoad
 from coshard.targets.recipe import Recipe
 from coshard.targets.stated import recipe_of, stated_layout
 from coshard.workload.table import Table
@@ -83,7 +83,7 @@ def _alone(model: CostModel, table: Table, priced: _Priced) -> Iterator[_Option]
     if option.count // option.bands != span > 1 or (is_distinct and option.count > machine.world_size):
         return
     bins = Bins(range(machine.world_size), span)
-    blocks = [Block(loads, bins) for loads in np.split(priced.loads, option.count // span)]
+    blocks = [PieceLoad(loads, bins) for loads in np.split(priced.loads, option.count // span)]
     menu = Menu.of_option(blocks, np.zeros(model.clock.width), distinct=is_distinct)
     yield menu, (priced.way(range(option.count)),)
 
@@ -122,5 +122,5 @@ def _in_one_host(model: CostModel, tables: Sequence[Table], mix: Sequence[_Price
                 places.append(int(least_busy) if has_bands else number % local)
                 loads[places[-1]] += shard
             ways.append(each.way(places))
-        block = Block(loads, Bins(range(machine.world_size), local))
+        block = PieceLoad(loads, Bins(range(machine.world_size), local))
         yield Menu.of_option([block], np.zeros(model.clock.width)), tuple(ways)

@@ -23,25 +23,25 @@ _FLUSH_IDS = 2**18
 ROW_EDGES: Ints = np.unique(np.ceil(1.1 ** np.arange(np.log(MAX_ROWS) / np.log(1.1)))).astype(np.int64)
 
 
-class Counts(NamedTuple):
+class Frequencies(NamedTuple):
     """Distinct hashes in rising order, and how often each was seen."""
 
     keys: Hashes
     counts: Ints
 
-    def where(self, mask: Mask | Ints | slice) -> Counts:
-        return Counts(self.keys[mask], self.counts[mask])
+    def where(self, mask: Mask | Ints | slice) -> Frequencies:
+        return Frequencies(self.keys[mask], self.counts[mask])
 
-    def plus(self, other: Counts) -> Counts:
+    def plus(self, other: Frequencies) -> Frequencies:
         keys = np.concatenate([self.keys, other.keys])
         order = keys.argsort(kind="stable")
         keys = keys[order]
         firsts = _firsts(keys)
-        return Counts(
+        return Frequencies(
             keys[firsts], np.add.reduceat(np.concatenate([self.counts, other.counts])[order], firsts)
         )
 
-    def most_frequent(self, count: int) -> Counts:
+    def most_frequent(self, count: int) -> Frequencies:
         if len(self.keys) <= count:
             return self
         return self.where(np.sort(self.counts.argpartition(-count)[-count:]))
@@ -52,7 +52,7 @@ class ColumnCounter:
         self.ids = 0
         self._limit, self._halvings = exact_distinct, 0
         self._waiting: list[Hashes] = []
-        self._sample = self._frequent = Counts(np.zeros(0, np.uint64), np.zeros(0, np.int64))
+        self._sample = self._frequent = Frequencies(np.zeros(0, np.uint64), np.zeros(0, np.int64))
         self.highest_row = -1
         # How many ids lie below each of ROW_EDGES, for as long as all ids are row numbers.
         self.below_edges: Ints | None = np.zeros(len(ROW_EDGES), np.int64)
@@ -74,7 +74,7 @@ class ColumnCounter:
         if not len(hashes):
             return
         firsts = _firsts(hashes)
-        seen = Counts(hashes[firsts], np.diff(firsts, append=len(hashes)))
+        seen = Frequencies(hashes[firsts], np.diff(firsts, append=len(hashes)))
         if self._halvings:
             self._frequent = self._frequent.plus(seen.where(seen.counts > 1)).most_frequent(_FREQUENT)
         self._sample = self._sample.plus(self._sampled(seen))
@@ -97,7 +97,7 @@ class ColumnCounter:
         return all(each.counts.max(initial=0) <= 1 for each in (self._sample, self._frequent))
 
     @property
-    def known(self) -> Counts:
+    def known(self) -> Frequencies:
         """All ids while the count is exact, and then the most frequent."""
         return self._sample if self.is_exact else self._frequent
 
@@ -113,7 +113,7 @@ class ColumnCounter:
         )
         return ids.cumsum(), lookups.cumsum() / self.ids
 
-    def _sampled(self, counts: Counts) -> Counts:
+    def _sampled(self, counts: Frequencies) -> Frequencies:
         return counts.where(
             slice(counts.keys.searchsorted(np.uint64((2**64 - 1) >> self._halvings), side="right"))
         )

@@ -54,5 +54,5 @@ def hash_strings(strings: pa.Array) -> Hashes:
     return hashes
 
 
-def rows_of(hashes: Hashes, salt: int | Hashes, rows: int) -> Ints:
+def hashed_rows(hashes: Hashes, salt: int | Hashes, rows: int) -> Ints:
     return (mix(hashes + np.asarray(salt, dtype=np.uint64)) % np.uint64(rows)).astype(np.int64)

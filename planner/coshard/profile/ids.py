@@ -9,7 +9,7 @@ import pyarrow as pa
 from coshard.arrays import Ints
 from coshard.errors import InputError
 from coshard.profile.cells import id_bags, row_numbers
-from coshard.profile.hashing import HASH_VERSION, hash_strings, rows_of
+from coshard.profile.hashing import HASH_VERSION, hash_strings, hashed_rows
 
 
 def id_rows(
@@ -38,7 +38,7 @@ def id_rows(
         raise InputError(f"the cells must be all texts, all numbers or all lists ({error})") from None
     ids, lengths = id_bags(column, separator)
     if salt is not None:
-        return rows_of(hash_strings(ids), salt, rows), lengths
+        return hashed_rows(hash_strings(ids), salt, rows), lengths
     if (numbers := row_numbers(ids)) is None or numbers.max(initial=0) >= rows:
         raise InputError(f"the ids are not all row numbers below {rows:,}")
     return numbers, lengths

@@ -17,7 +17,7 @@ from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.profile.cells import filled_batches, id_bags, labels, row_numbers
 from coshard.profile.counting import ROW_EDGES, ColumnCounter
-from coshard.profile.hashing import HASH_VERSION, hash_strings, rows_of
+from coshard.profile.hashing import HASH_VERSION, hash_strings, hashed_rows
 from coshard.profile.logs import Log
 from coshard.profile.roles import Overrides, Roles, find_roles
 from coshard.workload.model import Workload
@@ -115,7 +115,7 @@ def _size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | None]:
     if not counter.is_exact or not len(keys):
         return rows, 0
     salts = np.arange(max(1, _SALT_WORK // len(keys)), dtype=np.uint64)
-    landed = np.sort(rows_of(keys[None, :], salts[:, None], rows), axis=1)
+    landed = np.sort(hashed_rows(keys[None, :], salts[:, None], rows), axis=1)
     return rows, int(np.count_nonzero(np.diff(landed, axis=1), axis=1).argmax())
 
 
@@ -135,7 +135,7 @@ def _access(counter: ColumnCounter, rows: int, salt: int | None) -> dict[str, An
     hot = hot.where(hot.counts > max(_HOT_SHARE, 2 / rows) * counter.ids)
     if not len(hot.keys):
         return {"hottest": hottest, "shuffled": True}
-    at, shares = rows_of(hot.keys, salt or 0, rows), hot.counts / counter.ids
+    at, shares = hashed_rows(hot.keys, salt or 0, rows), hot.counts / counter.ids
     edges = np.unique(np.append(at, at + 1))
     below = [
         (int(edge), shares[at < edge].sum() + (1 - shares.sum()) * edge / rows) for edge in edges[edges > 0]

@@ -27,7 +27,7 @@ class Grid:
     rows: Sequence[Sequence[str]]
 
 
-Block = Line | Grid
+Passage = Line | Grid
 
 
 def bar(fraction: float, width: int = 16) -> str:
@@ -35,7 +35,7 @@ def bar(fraction: float, width: int = 16) -> str:
     return "█" * filled + "·" * (width - filled)
 
 
-def for_terminal(blocks: Iterable[Block]) -> Text:
+def for_terminal(blocks: Iterable[Passage]) -> Text:
     lines = (
         line
         for block in blocks
@@ -46,7 +46,7 @@ def for_terminal(blocks: Iterable[Block]) -> Text:
     return Text("\n").join(lines)
 
 
-def for_markdown(blocks: Iterable[Block]) -> str:
+def for_markdown(blocks: Iterable[Passage]) -> str:
     paragraphs = []
     for block in blocks:
         if isinstance(block, Grid):

@@ -70,14 +70,14 @@ def _rank_rows(plan: Plan) -> Iterator[dict[str, Any]]:
     """For each group of ranks that are alike, the timeline of its busiest rank, and its fullest memory."""
     estimate, timeline, room = plan.estimate, plan.estimate.timeline, plan.room.device
     for ranks in alike(np.column_stack([estimate.loads, room])):
-        busiest, fullest = ranks[estimate.loads[ranks, :2].argmax(axis=0)].tolist()
+        busiest, fullest = (ranks[each[ranks].argmax()] for each in (estimate.work_ms, estimate.device_bytes))
         spans = []
         for name, ms in timeline.phases.items():
             at_work = ms * estimate.busy[name][busiest] / (timeline.lengths[name] or 1)
             spans += [(name, at_work, ms - at_work)] * (ms > 0)
         figures = {
-            "ms": estimate.loads[busiest, 0],
-            "used": estimate.loads[fullest, 1],
+            "ms": estimate.work_ms[busiest],
+            "used": estimate.device_bytes[fullest],
             "usable": room[fullest],
         }
         yield {

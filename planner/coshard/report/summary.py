@@ -10,7 +10,7 @@ from coshard.plan.model import Plan
 
 
 def summarize(plan: Plan, with_ranks: bool = True) -> dict[str, Any]:
-    estimate, capacity, timeline = plan.estimate, plan.capacity, plan.estimate.timeline
+    estimate, capacity, timeline = plan.estimate, plan.room.device, plan.estimate.timeline
     return {
         "workload": plan.workload.name,
         "machine": plan.machine.describe(),
@@ -32,7 +32,7 @@ def summarize(plan: Plan, with_ranks: bool = True) -> dict[str, Any]:
         "notes": notes(plan),
         "problems": problems(plan),
         "ranks": [
-            estimate.rank(rank) | {"usable_bytes": int(capacity[rank, 0])} | estimate.parts(rank)
+            estimate.rank(rank) | {"usable_bytes": int(capacity[rank])} | estimate.parts(rank)
             for rank in range(plan.world_size * with_ranks)
         ],
         "tables": _tables(plan),

@@ -11,7 +11,7 @@ from coshard.cost.loads import Load
 from coshard.cost.timeline import PHASES
 from coshard.files.quantities import format_bytes
 from coshard.plan.model import Plan
-from coshard.report.blocks import Block, Grid, Line, bar
+from coshard.report.blocks import Grid, Line, Passage, bar
 from coshard.report.folding import alike, label
 from coshard.report.summary import headline, summarize, title
 from coshard.review.diff import Diff
@@ -37,7 +37,7 @@ _LOAD_NAMES = {
 }
 
 
-def plan_view(plan: Plan) -> Iterator[Block]:
+def plan_view(plan: Plan) -> Iterator[Passage]:
     summary, loads = summarize(plan, with_ranks=False), plan.estimate.loads
     yield Line(title(plan), "bold")
     yield Line(headline(plan))
@@ -46,7 +46,7 @@ def plan_view(plan: Plan) -> Iterator[Block]:
     yield Line()
     yield _phase_grid(plan)
     yield Line()
-    spills, room, rows = bool(loads[:, 2].any()), plan.room.device, []
+    spills, room, rows = bool(plan.estimate.host_bytes.any()), plan.room.device, []
     for ranks in alike(np.column_stack([loads, room])):
         (ms, used, host), usable = loads[ranks].max(axis=0).tolist(), room[ranks].min()
         figures = [
@@ -100,7 +100,7 @@ def _phase_grid(plan: Plan) -> Grid:
     )
 
 
-def explanation_view(plan: Plan, found: Explanation) -> Iterator[Block]:
+def explanation_view(plan: Plan, found: Explanation) -> Iterator[Passage]:
     table, cost = found.table, found.cost
     ids = ", ".join(f"{factor:g}" for factor in table.pooling_factors)
     yield Line(f"{table.name}: {found.layout}", "bold")
@@ -128,7 +128,7 @@ def explanation_view(plan: Plan, found: Explanation) -> Iterator[Block]:
     yield from _list("Not considered", found.left_out)
 
 
-def diff_view(diff: Diff) -> Iterator[Block]:
+def diff_view(diff: Diff) -> Iterator[Passage]:
     old, new = diff.old, diff.new
     verdict = f"The plans differ: {len(diff.tables):,} of {len({**old.tables, **new.tables}):,} tables change"
     yield Line(verdict if diff.differs else "The plans make the same decisions", "bold")
@@ -162,7 +162,7 @@ def diff_view(diff: Diff) -> Iterator[Block]:
         )
 
 
-def replanning_view(found: Replanned, origin: str) -> Iterator[Block]:
+def replanning_view(found: Replanned, origin: str) -> Iterator[Passage]:
     yield Line(f"{format_bytes(found.moved_bytes)} must move from {origin}")
     for size, plan in found.quicker:
         gain = 1 - plan.step_ms / found.plan.step_ms
@@ -173,7 +173,7 @@ def replanning_view(found: Replanned, origin: str) -> Iterator[Block]:
         yield Line("A lower --tolerance, and a higher --max-moved if it is set, choose among these.")
 
 
-def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> Iterator[Block]:
+def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> Iterator[Passage]:
     rows, has_prices = [], any(each.price_per_hour for each in sizings)
     for s in sizings:
         figures = (
@@ -250,7 +250,7 @@ def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> 
     )
 
 
-def profile_view(profile: Profile, workload: Workload) -> Iterator[Block]:
+def profile_view(profile: Profile, workload: Workload) -> Iterator[Passage]:
     roles = profile.roles
     others = ", ".join(f"{count:,} {why}" for why, count in profile.other_lines.items())
     yield Line(f"{profile.samples:,} samples" + f" (other lines: {others})" * bool(others))
@@ -269,7 +269,7 @@ def profile_view(profile: Profile, workload: Workload) -> Iterator[Block]:
     yield Line("--label, --ids, --dense and --ignore change these roles.")
 
 
-def presets_view(presets: Mapping[str, TopologyFile], with_sources: bool) -> Iterator[Block]:
+def presets_view(presets: Mapping[str, TopologyFile], with_sources: bool) -> Iterator[Passage]:
     rows = []
     for name, preset in presets.items():
         machine = preset.machine()
@@ -306,13 +306,15 @@ def _rank_rows(old: Plan, new: Plan) -> Iterator[list[str]]:
     """A rank that one plan lacks has -1 for its figures there."""
     figures = np.full((max(old.world_size, new.world_size), 4), -1.0)
     for side, plan in enumerate((old, new)):
-        figures[: plan.world_size, side::2] = plan.estimate.loads[:, :2]
+        figures[: plan.world_size, side::2] = np.column_stack(
+            [plan.estimate.work_ms, plan.estimate.device_bytes]
+        )
     for ranks in alike(figures):
         *times, before, after = figures[ranks].max(axis=0).tolist()
         memory = (format_bytes(size) if size >= 0 else "-" for size in (before, after))
         yield [label(ranks), *(f"{ms:.3f}" if ms >= 0 else "-" for ms in times), *memory]
 
 
-def _list(heading: str, items: Sequence[str]) -> Iterator[Block]:
+def _list(heading: str, items: Sequence[str]) -> Iterator[Passage]:
     if items:
         yield from (Line(), Line(heading, "bold"), *(Line(f"  {item}") for item in items))

@@ -34,6 +34,11 @@ class RowBand(NamedTuple):
     cuts: tuple[Cut, ...]
 
 
+class _Run(NamedTuple):
+    first_row: int
+    band: RowBand = RowBand(range(0), ())
+
+
 class Locator:
     """The trees of all lanes. `depth` steps take any id to its leaf."""
 
@@ -47,26 +52,26 @@ class Locator:
 
     def add_lane(self, table_rows: int, bands: Sequence[RowBand]) -> tuple[int, list[int]]:
         """The root of a tree for these rising bands, and the rows of each of its non-empty parts."""
-        runs: list[tuple[int, RowBand | None]] = []
+        runs: list[_Run] = []
         covered = 0
         for band in bands:
-            runs += [(covered, None)] * (band.rows.start > covered) + [(band.rows.start, band)]
+            runs += [_Run(covered)] * (band.rows.start > covered) + [_Run(band.rows.start, band)]
             covered = band.rows.stop
-        runs += [(covered, None)] * (covered < table_rows)
+        runs += [_Run(covered)] * (covered < table_rows)
         self._part_rows = []
         root = self._reserve(1)
         self._fork(root, runs, depth=0)
         return root, self._part_rows
 
-    def _fork(self, node: int, runs: Sequence[tuple[int, RowBand | None]], depth: int) -> None:
-        """`runs` pair a first row with the band that starts there, or with None for a gap."""
+    def _fork(self, node: int, runs: Sequence[_Run], depth: int) -> None:
+        """`runs` cover the table's rows in order, and a gap between bands is a run with no rows to hold."""
         if len(runs) > 1:
             half, first = len(runs) // 2, self._reserve(2)
-            self._nodes[node] = (runs[half][0] - runs[0][0], 1, 2, first, NO_PART)
+            self._nodes[node] = (runs[half].first_row - runs[0].first_row, 1, 2, first, NO_PART)
             self._fork(first, runs[:half], depth + 1)
             self._fork(first + 1, runs[half:], depth + 1)
         else:
-            band = runs[0][1] or RowBand(range(0), ())
+            band = runs[0].band
             self._deal(node, len(band.rows), band.cuts, depth)
 
     def _deal(self, node: int, rows: int, cuts: Sequence[Cut], depth: int) -> None:

@@ -17,7 +17,7 @@ from coshard.placement.rule import local_ranges
 from coshard.workload.table import Table
 
 
-class Block(NamedTuple):
+class Holding(NamedTuple):
     """Values that each of `holders` keeps as one tensor: for each dim, the ranges held."""
 
     ranges: Sequence[Sequence[range]]
@@ -56,7 +56,7 @@ class Transfer:
             yield Transfer(self.sender, self.receiver, self.source, self.target, source, target)
 
 
-def transfers(old: Sequence[Block], new: Sequence[Block]) -> Iterator[Transfer]:
+def transfers(old: Sequence[Holding], new: Sequence[Holding]) -> Iterator[Transfer]:
     """A rank takes from its own copy if it has one. Otherwise the copies take turns."""
     for target, wanted in enumerate(new):
         for source, held in enumerate(old):
@@ -77,13 +77,13 @@ def transfers(old: Sequence[Block], new: Sequence[Block]) -> Iterator[Transfer]:
                     yield Transfer(sender, receiver, source, target, source_at, target_at)
 
 
-def tile_blocks(tiles: Sequence[Tile]) -> list[Block]:
-    return [Block((tile.rows, (tile.columns,)), tile.holders) for tile in tiles]
+def tile_blocks(tiles: Sequence[Tile]) -> list[Holding]:
+    return [Holding((tile.rows, (tile.columns,)), tile.holders) for tile in tiles]
 
 
 def tensor_blocks(
     shape: Sequence[int], mesh: Mesh, placements: Sequence[Placement], terms: bool
-) -> list[Block]:
+) -> list[Holding]:
     """A tensor's distinct blocks. Along a `Partial` axis: with `terms` each term, else only the first."""
     partial = [axis for axis, placement in enumerate(placements) if isinstance(placement, Partial)]
     found: dict[object, list[int]] = {}
@@ -93,7 +93,8 @@ def tensor_blocks(
         if prod(map(ranges.count, held)) and (terms or not any(term)):
             found.setdefault((held, term), []).append(rank)
     return [
-        Block(local_ranges(shape, mesh, placements, holders[0]), tuple(holders)) for holders in found.values()
+        Holding(local_ranges(shape, mesh, placements, holders[0]), tuple(holders))
+        for holders in found.values()
     ]
 
 

@@ -26,7 +26,7 @@ WEIGHT_BYTES = 4
 EXCHANGE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
-class Flag(IntFlag):
+class Signal(IntFlag):
     """What a reader has to tell every rank, so that all of them stop together, or all do the same extra
     work.
     """

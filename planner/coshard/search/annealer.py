@@ -11,7 +11,7 @@ from coshard.arrays import Floats, Ints, Mask, edges_of
 from coshard.cost.timeline import DEVICE, HOST, Timeline
 from coshard.search import moves
 from coshard.search.board import CHARGE, GAUGES, OVERFLOW_WEIGHT, SHARPNESS, Board, Options, Scale
-from coshard.search.moves import Goal, Kept, Odds, Schedule
+from coshard.search.moves import BestSoFar, Goal, Odds, Run
 from coshard.search.problem import Choices, Problem
 from coshard.search.relaxation import Relaxed
 
@@ -69,7 +69,7 @@ class Annealer:
         regret = np.minimum(guide.regret / self.unit_ms / doubt, 100).astype(np.float32).astype(float)
         self._chances = 1 / (1 + regret) ** 2 / np.sqrt(menu.piece_counts)
         largest_first = np.argsort(-size[problem.kind_of_item], kind="stable")
-        self._idle = Schedule(np.zeros(0, np.int64), np.zeros((0, 4)), 0.0, largest_first)
+        self._idle = Run(np.zeros(0, np.int64), np.zeros((0, 4)), 0.0, largest_first)
         self._seed = np.array([1], np.int64)
 
     def pack(self, options: Ints, tops: Floats) -> Outcome:
@@ -129,7 +129,7 @@ class Annealer:
         )
 
     def _run(
-        self, board: Board, schedule: Schedule, goal: Goal = _QUICKEST, allowed: Mask | None = None
+        self, board: Board, schedule: Run, goal: Goal = _QUICKEST, allowed: Mask | None = None
     ) -> tuple[float, float, Choices]:
         """The board's last overflow and time, and the best choices."""
         chances = self._chances[:0] if allowed is None else self._chances * allowed
@@ -138,7 +138,7 @@ class Annealer:
             Choices(board.options.copy(), board.bins.copy()),
         )
         undo = np.zeros((moves.MOST_LIFTED, int(np.diff(self.problem.first_slot).max()) + 1), np.int64)
-        kept = Kept(*best, np.full(3, np.inf), np.zeros(moves.MOST_LIFTED, np.int64), undo)
+        kept = BestSoFar(*best, np.full(3, np.inf), np.zeros(moves.MOST_LIFTED, np.int64), undo)
         return *moves.run(
             self._options, self._scale, board, odds, kept, Goal(*map(float, goal)), schedule
         ), best

@@ -1,6 +1,5 @@
 """How the local search is compiled by Numba, so that it compiles in seconds and its calls are cheap."""
 
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,6 +10,8 @@ from numba.core.types.misc import unliteral
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 
+from coshard.numba_cache import compile_and_keep
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The search allocates nothing, so it can do without reference counts. These two of the fast flags
 # leave every result as it is.
@@ -19,12 +20,7 @@ _SETTINGS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "f
 
 def entry_point(function: _Function) -> _Function:
     """It can be called from Python. It is kept on disk, with all that it calls."""
-    # Numba would miss a change in another file, so the cache's name depends on those that it draws on.
-    sources = b"".join(
-        path.read_bytes() for path in map(Path(__file__).with_name, ("board.py", "compiling.py"))
-    )
-    function.__qualname__ += f"_{zlib.crc32(sources):08x}"
-    return cast(_Function, numba.njit(cache=True, **_SETTINGS)(function))
+    return cast(_Function, compile_and_keep(function, (Path(__file__).parent,), **_SETTINGS))
 
 
 def compiled(function: _Function) -> _Function:

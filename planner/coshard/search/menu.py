@@ -35,7 +35,7 @@ class Bins(NamedTuple):
         )
 
 
-class Block(NamedTuple):
+class PieceLoad(NamedTuple):
     """A piece written out in full: `load` is `[rank of the bin, resource]`.
 
     Outside the bin numbered `home`, it costs `moved`.
@@ -84,7 +84,7 @@ class Menu:
     @classmethod
     def of_option(
         cls,
-        blocks: Sequence[Block],
+        blocks: Sequence[PieceLoad],
         everywhere: Floats,
         traits: frozenset[Hashable] = frozenset(),
         clutter: float = 0.0,
@@ -129,10 +129,11 @@ class Menu:
     def shapes_of(self, option: int) -> list[int]:
         return list(self.piece_shape[self.first_piece[option] : self.first_piece[option + 1]].tolist())
 
-    def blocks(self, option: int) -> list[Block]:
+    def blocks(self, option: int) -> list[PieceLoad]:
         runs = ((slice(*self.first_run[shape : shape + 2]), shape) for shape in self.shapes_of(option))
         return [
-            Block(self.run_load[at].repeat(self.run_ranks[at], axis=0), self.shape_bins[s]) for at, s in runs
+            PieceLoad(self.run_load[at].repeat(self.run_ranks[at], axis=0), self.shape_bins[s])
+            for at, s in runs
         ]
 
     def ranks(self, option: int, bins: Sequence[int]) -> Ints:

@@ -56,7 +56,7 @@ class Odds(NamedTuple):
     options: Floats
 
 
-class Schedule(NamedTuple):
+class Run(NamedTuple):
     """What one run does. It places the `unplaced` items in turn, anneals, and sweeps `largest_first`.
 
     Each row of `stages` is a sharpness, a weight of overflow, a price of the charge and a temperature.
@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
     largest_first: Ints
 
 
-class Kept(NamedTuple):
+class BestSoFar(NamedTuple):
     """The best state so far and its `score`, and room to undo a move."""
 
     options: Ints
@@ -96,7 +96,7 @@ def _energy(scale: Scale, board: Board, goal: Goal) -> float:
 
 
 @compiled
-def _keep_if_best(scale: Scale, board: Board, goal: Goal, kept: Kept) -> None:
+def _keep_if_best(scale: Scale, board: Board, goal: Goal, kept: BestSoFar) -> None:
     """The score is the overflow, then the excess over the limits, then what the goal minimises."""
     refresh(scale, board)
     time, device = step_time(scale, board.floors, board.tops), len(board.floors) - 2
@@ -128,14 +128,14 @@ def _pick(running: Floats, first: int, stop: int, chance: float) -> int:
 
 
 @compiled
-def _save(options: Options, board: Board, kept: Kept, row: int, item: int) -> None:
+def _save(options: Options, board: Board, kept: BestSoFar, row: int, item: int) -> None:
     option = kept.undo[row, -1] = board.options[item]
     for at in range(options.first_piece[option + 1] - options.first_piece[option]):
         kept.undo[row, at] = board.bins[options.first_slot[item] + at]
 
 
 @compiled
-def _restore(options: Options, scale: Scale, board: Board, kept: Kept, row: int, item: int) -> None:
+def _restore(options: Options, scale: Scale, board: Board, kept: BestSoFar, row: int, item: int) -> None:
     option = board.options[item] = kept.undo[row, -1]
     for at in range(options.first_piece[option + 1] - options.first_piece[option]):
         board.bins[options.first_slot[item] + at] = kept.undo[row, at]
@@ -144,7 +144,7 @@ def _restore(options: Options, scale: Scale, board: Board, kept: Kept, row: int,
 
 @compiled
 def _change_options(
-    options: Options, scale: Scale, board: Board, goal: Goal, odds: Odds, kept: Kept, limit: float
+    options: Options, scale: Scale, board: Board, goal: Goal, odds: Odds, kept: BestSoFar, limit: float
 ) -> float:
     """Lifts a few items, gives some another option, and puts all back greedily. Returns the new energy."""
     count = 0
@@ -230,7 +230,7 @@ def _anneal(
     scale: Scale,
     board: Board,
     odds: Odds,
-    kept: Kept,
+    kept: BestSoFar,
     goal: Goal,
     judged_by: Goal,
     temperature: float,
@@ -264,7 +264,14 @@ def _anneal(
 
 @compiled
 def _sweep(
-    options: Options, scale: Scale, board: Board, odds: Odds, kept: Kept, goal: Goal, items: Ints, work: float
+    options: Options,
+    scale: Scale,
+    board: Board,
+    odds: Odds,
+    kept: BestSoFar,
+    goal: Goal,
+    items: Ints,
+    work: float,
 ) -> None:
     """Gives each item the best of its allowed options. Once `work` is spent, only those that must change."""
     stop = board.gauges[WORK] + work
@@ -296,9 +303,9 @@ def run(
     whole_scale: Scale,
     whole_board: Board,
     whole_odds: Odds,
-    whole_kept: Kept,
+    whole_kept: BestSoFar,
     goal: Goal,
-    schedule: Schedule,
+    schedule: Run,
 ) -> tuple[float, float]:
     """Starts from a board that has its choices but no loads. Returns the board's last overflow and time."""
     options, scale, board = by_reference(whole_options), by_reference(whole_scale), by_reference(whole_board)
@@ -353,7 +360,7 @@ def run(
 
 
 @compiled
-def _go_back(options: Options, scale: Scale, board: Board, kept: Kept) -> None:
+def _go_back(options: Options, scale: Scale, board: Board, kept: BestSoFar) -> None:
     """To the best state so far."""
     for item in range(len(board.options)):
         shift_item(options, scale, board, item, -1.0)

@@ -97,7 +97,7 @@ def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = Fa
     )
 
 
-def lower_bound(problem: Problem, known_ms: float) -> float:
+def bound_of(problem: Problem, known_ms: float) -> float:
     return _tightened(Tree(problem, Relaxation(problem), with_host=True), known_ms, 2 * work_for(problem))
 
 

@@ -126,7 +126,7 @@ def _span(parts: int, count: int) -> int:
 def _in_proportion_to_memory(table: Table, machine: Machine, ranks: Sequence[int]) -> Iterator[Recipe]:
     if len(set(machine.ddr_cap if machine.on_cpu else machine.hbm_cap)) == 1:
         return
-    room = machine.capacity(0)[list(ranks), 0]
+    room = machine.device_capacity()[list(ranks)]
     counts = np.diff(np.round(np.cumsum([0, *room]) / room.sum() * table.num_embeddings).astype(np.int64))
     if room.min() < room.max() and counts.all():
         whole, row_counts = (table.embedding_dim,), tuple(counts.tolist())

@@ -139,6 +139,11 @@ class Machine(Model):
         hbm, ddr = (np.broadcast_to(sizes, self.world_size) for sizes in (self.hbm_cap, self.ddr_cap))
         return np.stack([np.floor((ddr if self.on_cpu else hbm) * (1 - reserve)), ddr], axis=1)
 
+    def device_capacity(self) -> Floats:
+        """For each rank, with nothing reserved."""
+        device, _ = self.capacity(0).T
+        return device
+
     def describe(self) -> str:
         devices = f"{self.local_world_size} × {self.hardware or self.compute_device}"
         hosts = devices if self.hosts == 1 else f"{self.hosts} hosts of {devices}"

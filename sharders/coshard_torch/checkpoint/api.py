@@ -130,7 +130,7 @@ def load_checkpoint(
     only those tables are loaded, and the rest of the model may be another one.
     """
     group, optimizers = _group_of(model), listed(optimizers)
-    found = together(group, lambda: folder.locate(Path(directory)))
+    found = together(group, lambda: folder.newest_checkpoint(Path(directory)))
     if group and len(set(group.all_gather_data(found and found.name))) > 1:
         raise InputError(f"{directory}: the ranks see different checkpoints there; use a shared folder")
     if found is None and required:

@@ -57,7 +57,7 @@ def numbered(folder: Path) -> list[Path]:
     return [folder / match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
 
 
-def locate(path: Path) -> Path | None:
+def newest_checkpoint(path: Path) -> Path | None:
     """The checkpoint that `path` is, or the newest in it. None if nothing has been saved there."""
     found = _checkpoint_at(path)
     if found is None and not path.exists():

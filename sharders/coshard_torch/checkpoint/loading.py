@@ -12,7 +12,7 @@ from torchrec.optim.fused import FusedOptimizer
 
 from coshard.placement.layout import TableShape
 from coshard.schedule.groups import even_runs
-from coshard.schedule.transfers import Block
+from coshard.schedule.transfers import Holding
 from coshard_torch.checkpoint.contents import Contents
 from coshard_torch.checkpoint.entries import Entry
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OPTIMIZER, state_key, table_name
@@ -213,7 +213,7 @@ class Loading:
         else:
             runs = enumerate(even_runs(old[0], group.size))
             blocks = [
-                Block(([rows], [band]), (rank,))
+                Holding(([rows], [band]), (rank,))
                 for rank, rows in runs
                 if rows
                 for band in bands[0] or [range(old[1])]

@@ -39,7 +39,8 @@ def together(group: Group | None, action: Callable[[], T], digest: Callable[[T],
         holders = "; ".join(f"{report} on {_named(ranks)}" for report, ranks in ranks_by_report.items())
         raise InputError(f"the ranks hold different plans (digest {holders}); give every rank the same plan")
     message, ranks = next(iter(ranks_by_report.items()))
-    kind = InputError if reports[ranks[0]][1] == InputError.exit_status else CoshardError
+    _, status = reports[ranks[0]]
+    kind = InputError if status == InputError.exit_status else CoshardError
     raise kind(message if len(ranks) == group.size else f"on {_named(ranks)}: {message}") from None
 
 

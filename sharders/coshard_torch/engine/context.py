@@ -20,7 +20,7 @@ from coshard_torch.backends.choice import KernelName
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.transport import Codecs
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Lanes, Pieces, Records, upload
+from coshard_torch.primitives.data import DeviceAssembly, Lanes, Records, upload
 from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.stores.store import DTYPES
 
@@ -94,8 +94,8 @@ class DeviceLayout(NamedTuple):
 
     host: VectorLayout
     replies: Records
-    output: Pieces
-    relay: tuple[Message, Pieces] | None
+    output: DeviceAssembly
+    relay: tuple[Message, DeviceAssembly] | None
 
 
 class Shaped:
@@ -117,16 +117,21 @@ class Shaped:
             sorted_lengths=int(sorted_lengths(lanes).sum()),
         )
         self.requests = context.id_layouts.requests_for(lanes)
-        self._last: tuple[bytes, DeviceLayout] | None = None
+        self._last_layout: DeviceLayout | None = None
+        self._last_signature = b""
 
     def vector_layout(self, counts: Counts) -> DeviceLayout:
-        """If every reply has a vector for each bag, it is the same from step to step, and stays on the
-        device.
+        """Where each reply lies in the step's buffers.
+
+        If every reply has a vector for each bag, that is the same from step to step, and stays on the device.
         """
         signature = self._layouts.signature(counts)
-        if self._last is None or self._last[0] != signature:
+        if self._last_layout is None or self._last_signature != signature:
             host = self._layouts.lay_out(self.lanes.lanes.host, self._total_bags, self.side_by_side, counts)
-            relay = host.relay and (host.relay.message, Pieces.of(host.relay.sums, self._device))
-            replies, output = Records(host.replies, self._device), Pieces.of(host.output, self._device)
-            self._last = signature, DeviceLayout(host, replies, output, relay)
-        return self._last[1]
+            relay = host.relay and (host.relay.message, DeviceAssembly.of(host.relay.sums, self._device))
+            replies, output = (
+                Records(host.replies, self._device),
+                DeviceAssembly.of(host.output, self._device),
+            )
+            self._last_signature, self._last_layout = signature, DeviceLayout(host, replies, output, relay)
+        return self._last_layout

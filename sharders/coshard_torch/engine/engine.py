@@ -9,7 +9,7 @@ import torch
 
 from coshard.placement.layout import Layout
 from coshard.schedule.routing import build_routing
-from coshard.schedule.wire import Flag
+from coshard.schedule.wire import Signal
 from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import BatchShape, Settings, StepContext
@@ -58,7 +58,7 @@ class Engine:
         """The engine that has the tables now. Resharding hands them to a successor."""
         return self.successor.latest() if self.successor else self
 
-    def send_counts(self, batch: Batch, shape: BatchShape, flags: Flag = NO_FLAGS) -> CountsInFlight:
+    def send_counts(self, batch: Batch, shape: BatchShape, flags: Signal = NO_FLAGS) -> CountsInFlight:
         return CountsInFlight(self.context, batch, shape, flags)
 
     def send_refusal(self, refusal: str) -> CountsInFlight:

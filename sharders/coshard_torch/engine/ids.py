@@ -12,13 +12,13 @@ from torch import Tensor
 
 from coshard.schedule.header import Counts
 from coshard.schedule.id_layout import IdLayout
-from coshard.schedule.wire import SUMMARY, Flag
+from coshard.schedule.wire import SUMMARY, Signal
 from coshard_torch.engine import faults
 from coshard_torch.engine.context import BatchShape, Shaped, StepContext
 from coshard_torch.engine.transport import InFlight
 from coshard_torch.primitives.data import Bags, Batch, Records, Routed
 
-NO_FLAGS = Flag(0)
+NO_FLAGS = Signal(0)
 _FLAGS_WORD = (SUMMARY.names or ()).index("flags")
 _MOST_ENTRIES = 2**31 - 2**23
 
@@ -43,7 +43,7 @@ class ReceivedIds:
     asked: Asked
     routed: Routed
     counts: Counts
-    flags: Flag
+    flags: Signal
     layout: IdLayout
     bags: Bags
 
@@ -61,7 +61,12 @@ class CountsInFlight:
     """
 
     def __init__(
-        self, context: StepContext, batch: Batch, shape: BatchShape, flags: Flag = NO_FLAGS, refusal: str = ""
+        self,
+        context: StepContext,
+        batch: Batch,
+        shape: BatchShape,
+        flags: Signal = NO_FLAGS,
+        refusal: str = "",
     ) -> None:
         header, shaped = context.header, context.shaped(shape)
         if max(len(batch.ids) * max(shaped.lanes.layers, 1), shaped.lanes.sorted_lengths) > _MOST_ENTRIES:
@@ -70,9 +75,9 @@ class CountsInFlight:
         self._words = torch.zeros(header.message.stop, dtype=torch.int64, device=context.device)
         tally, positions = self._words[: header.tally_words], None
         if refusal:
-            flags |= Flag.REFUSED
+            flags |= Signal.REFUSED
         elif batch.weights is not None and batch.weights.requires_grad:
-            flags |= Flag.LEARNS_WEIGHTS
+            flags |= Signal.LEARNS_WEIGHTS
             self._routed, positions = _route_with_positions(context, batch, shaped, tally)
         else:
             self._routed = context.backend.route(batch, shaped.lanes, tally)
@@ -90,10 +95,10 @@ class CountsInFlight:
             self._in_flight.wait()
         # HOST WAIT, the only one of a step: the sizes of all later messages come back in this copy.
         counts = context.header.unpack(self._words.cpu().numpy())
-        flags = Flag(reduce(or_, counts.summaries["flags"].tolist()))
-        if Flag.REFUSED in flags or Flag.BAD_LENGTHS in flags:
+        flags = Signal(reduce(or_, counts.summaries["flags"].tolist()))
+        if Signal.REFUSED in flags or Signal.BAD_LENGTHS in flags:
             raise faults.malformed(batch, self._refusal, context.group)
-        if Flag.BAD_ID in flags and not context.drops_bad_ids:
+        if Signal.BAD_ID in flags and not context.drops_bad_ids:
             raise faults.bad_id(batch, self._asked.shaped.lanes.lanes.host, context.tables, context.group)
         return IdsInFlight(self._asked, self._routed, counts, flags)
 
@@ -101,7 +106,7 @@ class CountsInFlight:
 class IdsInFlight:
     """The requests are packed, and on their way."""
 
-    def __init__(self, asked: Asked, routed: Routed, counts: Counts, flags: Flag) -> None:
+    def __init__(self, asked: Asked, routed: Routed, counts: Counts, flags: Signal) -> None:
         self._asked, self._counts, self._flags, context = asked, counts, flags, asked.context
         self._layout = layout = context.id_layouts.lay_out(asked.shaped.requests, counts)
         self._message = torch.empty(layout.message.stop, dtype=torch.uint8, device=context.device)

@@ -14,7 +14,7 @@ from coshard_torch.comm.group import Pending
 from coshard_torch.comm.ring import ring_all_reduce
 from coshard_torch.engine.context import StepContext
 from coshard_torch.engine.transport import InFlight
-from coshard_torch.primitives.data import Bags, Pieces, Records, Vectors
+from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
 from coshard_torch.stores.flat import FlatStore
 from coshard_torch.stores.store import Store
 
@@ -38,8 +38,8 @@ class Replicas:
             found = group_sums([s.shape for s in on_some], self.spans[len(on_all) :], group.rank, group.size)
             self._groups = (
                 found.message,
-                Pieces.of(found.runs, context.device),
-                Pieces.of(found.sums, context.device),
+                DeviceAssembly.of(found.runs, context.device),
+                DeviceAssembly.of(found.sums, context.device),
             )
 
     def start_summing(self, bags: Bags, replies: Records, gradients: Vectors) -> SumsInFlight:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from coshard_torch.engine.trial import Call
-from coshard_torch.primitives.data import Bags, Pieces, Records, Storage
+from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Storage
 
 _COPY_BYTES = 2**28
 
@@ -76,7 +76,7 @@ def _least_bytes(call: Call) -> int:
     return int(read * rows + _request_bytes(first, others[0], others[1]))
 
 
-def _piece_bytes(pieces: Pieces) -> int:
+def _piece_bytes(pieces: DeviceAssembly) -> int:
     found, vectors = pieces.pieces.host, pieces.blocks.host["vectors"]
     in_blocks = np.add.reduceat(vectors, found["first_block"])
     return 4 * int(found["width"] @ (found["height"] + in_blocks))

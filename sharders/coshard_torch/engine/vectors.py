@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coshard.schedule.channel import Message
 from coshard.schedule.locator import BAD_ID
-from coshard.schedule.wire import Flag
+from coshard.schedule.wire import Signal
 from coshard_torch.engine.freezing import without_tables
 from coshard_torch.engine.ids import ReceivedIds
 from coshard_torch.engine.replicas import Replicas
@@ -65,7 +65,7 @@ class OutputExchange:
         self._under_way = [(vectors, self._start(vectors, layout.host.message, context.codecs.forward))]
         self._look_up(at_home, vectors)
         self._scales = self._reciprocal_lengths() if context.has_means else None
-        self._forward_arena = vectors.arena if replicas and Flag.LEARNS_WEIGHTS in received.flags else None
+        self._forward_arena = vectors.arena if replicas and Signal.LEARNS_WEIGHTS in received.flags else None
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -90,7 +90,7 @@ def with_only(collections: Sequence[Collection], keys: Container[TableKey]) -> l
     return [each for each in reduced if each.weights]
 
 
-def target_of(collections: Sequence[Collection], stated: Container[TableKey] = ()) -> TargetName:
+def plan_target(collections: Sequence[Collection], stated: Container[TableKey] = ()) -> TargetName:
     """Our sharders run a table with `stated` options just as TorchRec's would."""
     keys = ((each.path, name) for each in collections if each.is_ours for name in each.weights)
     return (NATIVE if any(key not in stated for key in keys) else TORCHREC).name
@@ -110,10 +110,10 @@ def workload_of(
 
     `constraints` are TorchRec's `ParameterConstraints`, by table; they carry the pooling factors.
     """
-    return describe(find_collections(model, sharders()), batch_size, constraints or {}, "cuda")
+    return describe_tables(find_collections(model, sharders()), batch_size, constraints or {}, "cuda")
 
 
-def describe(
+def describe_tables(
     collections: Sequence[Collection],
     batch_size: int,
     constraints: Mapping[str, Any],
@@ -126,7 +126,7 @@ def describe(
     names, stated = planned_names(collections), stated or {}
     if unknown := sorted(set(constraints) - {name for _, name in names}):
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
-    has_ours, prefetches = target_of(collections, stated) == NATIVE.name, False
+    has_ours, prefetches = plan_target(collections, stated) == NATIVE.name, False
     tables = []
     for collection in collections:
         configs = collection.configs

@@ -28,9 +28,9 @@ from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
     TableKey,
-    describe,
+    describe_tables,
     find_collections,
-    target_of,
+    plan_target,
 )
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.machines import machine_of, placement_of
@@ -70,7 +70,7 @@ def import_plan(
     machine = machine_of(topology, hardware)
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
     collections = find_collections(model, our_sharders() if is_ours else get_default_sharders())
-    workload = describe(collections, batch_size, constraints or {}, machine.compute_device)
+    workload = describe_tables(collections, batch_size, constraints or {}, machine.compute_device)
     workload = workload.replace(constraints=[{"tables": "*", "column_splits": True}])
     sources = ((collection.path, name) for collection in collections for name in collection.weights)
     layouts = {}
@@ -82,7 +82,7 @@ def import_plan(
             layouts[table.name].check(table.shape, machine.world_size, table.pooled)
         except InputError as error:
             raise InputError(f"table {name!r}: {error}") from None
-    return api.Plan(workload, machine, target_of(collections), layouts)
+    return api.Plan(workload, machine, plan_target(collections), layouts)
 
 
 def as_plan(plan: Plan | StrPath) -> Plan:

@@ -71,4 +71,4 @@ def _blueprint(plan: Plan, path: str, module: ShardedCollection) -> Blueprint:
 
 
 def _bands(states: TableStates, table: int) -> list[range]:
-    return bands_of(states.stored[table][0].blocks, states.engine.tables[table].embedding_dim)
+    return bands_of(states.weights(table).blocks, states.engine.tables[table].embedding_dim)

@@ -23,9 +23,9 @@ from coshard.workload.model import Workload
 from coshard_torch.planning.collections import (
     Collection,
     TableKey,
-    describe,
+    describe_tables,
+    plan_target,
     planned_names,
-    target_of,
     with_only,
 )
 from coshard_torch.planning.continuity import Continuity, lost
@@ -142,7 +142,7 @@ class Request:
 
     def _search(self) -> Plan:
         wishes, collections, continuity = self._wishes, self.collections, self._continuity
-        workload = describe(
+        workload = describe_tables(
             collections,
             wishes.batch_size,
             wishes.constraints,
@@ -175,7 +175,7 @@ class Request:
             constraints=[{"tables": "*", "column_splits": True}],
             **wishes.step,
         )
-        blank = draft(workload, machine, target_of(collections, self._listed.tables))
+        blank = draft(workload, machine, plan_target(collections, self._listed.tables))
         old = continuity and continuity.old_plan(blank, self._names)
         return replan(blank, old, TOLERANCE).plan if old else search(blank)
 

@@ -11,12 +11,16 @@ from torch import Tensor
 
 from coshard.arrays import Ints, starts_of
 from coshard.schedule.records import RecordArray
-from coshard_torch.primitives.data import Pieces, Routed
+from coshard_torch.primitives.data import DeviceAssembly, Routed
 from coshard_torch.primitives.indexing import Rows, Runs, add_rows, dot_products, groups, owners
 
 
 def assemble(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     """Makes each PIECE of `output` from its blocks in `arena`. The rest of the output is left alone.
 
@@ -33,7 +37,11 @@ def assemble(
 
 
 def scatter(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     """The transpose of `assemble`: fills each block with its gradient, from the gradient in `output`.
 
@@ -49,7 +57,7 @@ def scatter(
 
 
 def add_weight_gradients(
-    arena: Tensor, gradient: Tensor, pieces: Pieces, routed: Routed, into: Tensor
+    arena: Tensor, gradient: Tensor, pieces: DeviceAssembly, routed: Routed, into: Tensor
 ) -> None:
     """For the weights that `assemble` applied to the vectors in `arena`. It has only this reference."""
     for terms in _gathered_terms(arena, gradient, pieces, routed, None) if pieces.gathers else ():
@@ -73,7 +81,7 @@ class _Terms(NamedTuple):
 
 
 def _terms(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None, scales: Tensor | None
+    arena: Tensor, output: Tensor, pieces: DeviceAssembly, routed: Routed | None, scales: Tensor | None
 ) -> Iterator[_Terms]:
     owner, blocks = _blocks(pieces)
     in_order, blocks = owner[owner["gathers"] == 0], blocks[owner["gathers"] == 0]
@@ -90,7 +98,7 @@ def _terms(
 
 
 def _gathered_terms(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed, scales: Tensor | None
+    arena: Tensor, output: Tensor, pieces: DeviceAssembly, routed: Routed, scales: Tensor | None
 ) -> Iterator[_Terms]:
     """One term for each id."""
     owner, blocks = _blocks(pieces)
@@ -135,7 +143,7 @@ def _scales(scales: Tensor | None, pieces: RecordArray, runs: Runs, row: Tensor)
     return torch.where(first >= 0, scales.index_select(0, (first + row) * (first >= 0)), 1)
 
 
-def _blocks(pieces: Pieces) -> tuple[RecordArray, RecordArray]:
+def _blocks(pieces: DeviceAssembly) -> tuple[RecordArray, RecordArray]:
     """The blocks that the pieces use, and before them the piece of each."""
     found = pieces.pieces.host
     shifts = np.repeat(found["first_block"] - starts_of(found["blocks"]), found["blocks"])

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from coshard.arrays import Ints
 from coshard_torch.primitives import assembly, packing, routing, tables
-from coshard_torch.primitives.data import Bags, Batch, Lanes, Pieces, Records, Routed, Rule, Storage, Vectors
+from coshard_torch.primitives.data import (
+    Bags,
+    Batch,
+    DeviceAssembly,
+    Lanes,
+    Records,
+    Routed,
+    Storage,
+    UpdateRule,
+    Vectors,
+)
 
 
 class MovesPieces(Protocol):
@@ -16,7 +26,7 @@ class MovesPieces(Protocol):
         self,
         arena: Tensor,
         output: Tensor,
-        pieces: Pieces,
+        pieces: DeviceAssembly,
         routed: Routed | None = None,
         scales: Tensor | None = None,
     ) -> None: ...
@@ -33,9 +43,9 @@ class Backend:
     look_up: Callable[[Storage, Bags, Records, Vectors], None] = tables.look_up
     assemble: MovesPieces = assembly.assemble
     scatter: MovesPieces = assembly.scatter
-    update: Callable[[Storage, Bags, Records, Vectors, Rule], None] = tables.update
+    update: Callable[[Storage, Bags, Records, Vectors, UpdateRule], None] = tables.update
     sum_gradients: Callable[[Storage, Bags, Records, Vectors, Tensor], None] = tables.sum_gradients
-    apply: Callable[[Storage, Tensor, Tensor, Rule], None] = tables.apply
+    apply: Callable[[Storage, Tensor, Tensor, UpdateRule], None] = tables.apply
 
 
 REFERENCE = Backend("torch")

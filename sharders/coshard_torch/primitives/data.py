@@ -127,7 +127,7 @@ class Vectors(NamedTuple):
     output: Tensor
 
 
-class Pieces(NamedTuple):
+class DeviceAssembly(NamedTuple):
     """An `Assembly` for one device. `gathers` says whether any of its pieces does."""
 
     pieces: Records
@@ -135,7 +135,7 @@ class Pieces(NamedTuple):
     gathers: bool
 
     @classmethod
-    def of(cls, assembly: Assembly, device: torch.device) -> Pieces:
+    def of(cls, assembly: Assembly, device: torch.device) -> DeviceAssembly:
         gathers = bool(assembly.pieces["gathers"].any())
         return cls(Records(assembly.pieces, device), Records(assembly.blocks, device), gathers)
 
@@ -150,7 +150,7 @@ class Storage(NamedTuple):
     squares: Tensor
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     """One step of any optimizer. For a row `w` with the summed gradient `g`:
 
         g = scale * g + l2_decay * w

@@ -11,7 +11,7 @@ from torch import Tensor
 from coshard.schedule.header import tally_edges
 from coshard.schedule.locator import BAD_ID_LEAF, NO_PART, NO_PART_LEAF
 from coshard.schedule.records import RecordArray
-from coshard.schedule.wire import Flag
+from coshard.schedule.wire import Signal
 from coshard_torch.primitives.data import Batch, Lanes, Records, Routed, upload
 from coshard_torch.primitives.indexing import changes, count_by, offsets_of, owners, running_sum, stable_order
 
@@ -33,7 +33,7 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     ids, lengths, size = batch.ids, batch.lengths, len(batch.ids)
     by_bag = lanes.lanes.derived("by bag", lambda: _ByBag.of(lanes, len(lengths)))
     offsets = offsets_of(lengths.clamp(0, size)).clamp(0, size)
-    flags = ((lengths.sum() != size) | (lengths < 0).any()) * int(Flag.BAD_LENGTHS)
+    flags = ((lengths.sum() != size) | (lengths < 0).any()) * int(Signal.BAD_LENGTHS)
     bag = owners(offsets, size if len(lengths) else 0)
     limit = by_bag.rows.index_select(0, bag)
     is_bad = ((ids[: len(bag)] < 0) | (ids[: len(bag)] >= limit)) & (limit != _UNCHECKED)
@@ -54,7 +54,7 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     bags = (of_lane("bags") * of_lane("sends_lengths"))[lane]
     every_bag = (of_lane("sends_lengths") - of_lane("skips_empty_bags"))[lane] == 1
     words = [
-        torch.stack([longest.long(), flags + is_bad.any() * int(Flag.BAD_ID)]),
+        torch.stack([longest.long(), flags + is_bad.any() * int(Signal.BAD_ID)]),
         torch.stack([lane_first, lane_ids], dim=1).flatten(),
         torch.stack([first, sent, bags, torch.where(every_bag, bags, vectors)], dim=1).flatten(),
     ]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from coshard.schedule.stores import Stack
 from coshard.schedule.vector_layout import Assembly
-from coshard_torch.primitives.data import Bags, Pieces, Records, Vectors
+from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
 
-Mover = Callable[[Tensor, Tensor, Pieces], None]
+Mover = Callable[[Tensor, Tensor, DeviceAssembly], None]
 
 
 class Staging(NamedTuple):
@@ -23,7 +23,7 @@ class Staging(NamedTuple):
 
     stack: Stack
     vectors: range
-    pieces: tuple[Pieces, Pieces]
+    pieces: tuple[DeviceAssembly, DeviceAssembly]
 
     @classmethod
     def of(cls, replies: Records, stack: Stack) -> Staging:
@@ -32,7 +32,7 @@ class Staging(NamedTuple):
             first, width = int(own["first_vector"][0]), np.full(len(own), stack.width)
             source = (own["first_vector"] - first) * width
             in_arena, in_output = (
-                Pieces.of(
+                DeviceAssembly.of(
                     Assembly.of_sums(
                         own["at"][m], own["stride"][m], width[m], own["vectors"][m], 1, source[m]
                     ),

@@ -19,8 +19,8 @@ from coshard_torch.primitives.data import (
     SMALLEST_HALF,
     Bags,
     Records,
-    Rule,
     Storage,
+    UpdateRule,
     Vectors,
 )
 from coshard_torch.primitives.indexing import (
@@ -50,7 +50,7 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
         ids.staging.place(sums, vectors, assemble)
 
 
-def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
+def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
     """Takes one step of `rule` on each row that was read, with the sum of its gradients.
 
     For `look_up`'s example and the gradients g0, g1 and g2, row 2 gets g0 + g2, and row 3 gets g2.
@@ -89,7 +89,7 @@ def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vec
         )
 
 
-def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
+def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
     """The second half: a step on every row or, unless `reads` is empty, on each whose count there is not 0.
 
     fp16 is rounded by a value's position within its tile, so that all copies of the tile stay equal.
@@ -112,7 +112,10 @@ def matrix_of(flat: Tensor, stack: Stack, per_row: bool = False) -> Tensor:
 
 
 def round_at_random(values: Tensor, first_positions: Tensor, salt: int) -> Tensor:
-    """To one of the two nearest fp16 values, with chances that keep the mean. `Rule` gives the draws."""
+    """To one of the two nearest fp16 values, with chances that keep the mean.
+
+    `UpdateRule` gives the draws.
+    """
     positions = first_positions.unsqueeze(1) + torch.arange(values.shape[1], device=values.device)
     draws = ((salt + positions * NOISE_STRIDE) & (NOISE_LEVELS - 1)).float() / NOISE_LEVELS
     power_of_two = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
@@ -146,7 +149,7 @@ def _step(
     stack: Stack,
     rows: Tensor,
     gradient: Tensor,
-    rule: Rule,
+    rule: UpdateRule,
     first_positions: Tensor,
     unread: Tensor | None = None,
 ) -> None:

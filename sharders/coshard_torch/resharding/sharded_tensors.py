@@ -16,7 +16,7 @@ from torch import Tensor
 from coshard.errors import InputError
 from coshard.placement.layout import TableShape
 from coshard.placement.ranges import count
-from coshard.schedule.transfers import Block
+from coshard.schedule.transfers import Holding
 from coshard_torch.comm.group import Group
 from coshard_torch.resharding.stored import Stored
 from coshard_torch.upstream.torch import Shard, ShardedTensor, ShardMetadata, make_sharded_tensor
@@ -29,7 +29,7 @@ def bands_between(edges: Iterable[int], width: int) -> list[range]:
     return [range(*pair) for pair in pairwise(sorted({0, width, *edges}))]
 
 
-def bands_of(blocks: Sequence[Block], width: int) -> list[range]:
+def bands_of(blocks: Sequence[Holding], width: int) -> list[range]:
     return bands_between((block.ranges[1][0].start for block in blocks), width)
 
 
@@ -81,7 +81,7 @@ def is_viewable(stored: Stored, width: int) -> bool:
     return in_one_band and boxes <= max(_MOST_BOXES, len(stored.blocks))
 
 
-def viewable_blocks(stored: Stored, width: int) -> list[Block]:
+def viewable_blocks(stored: Stored, width: int) -> list[Holding]:
     """Gives each block's first holder a run of as many rows. Blocks of a band that overlap form a region."""
     result = []
     next_row: dict[range, int] = {}
@@ -91,7 +91,7 @@ def viewable_blocks(stored: Stored, width: int) -> list[Block]:
         start = max(next_row.get(columns, 0), rows[0].start)
         next_row[columns] = start + count(rows)
         for band in [each for each in bands if each.start in columns] if stored.per_row else [columns]:
-            result.append(Block(([range(start, next_row[columns])], [band]), block.holders[:1]))
+            result.append(Holding(([range(start, next_row[columns])], [band]), block.holders[:1]))
     return result
 
 
@@ -147,6 +147,6 @@ def from_state_value(value: Any, shape: TableShape, bands: list[range] | None, g
     for offsets, sizes, holders, _ in pieces:
         band, row = divmod(offsets[0], shape[0])
         columns = range(offsets[1], offsets[1] + sizes[1]) if bands is None else bands[band]
-        blocks.append(Block(([range(row, row + sizes[0])], [columns]), holders))
+        blocks.append(Holding(([range(row, row + sizes[0])], [columns]), holders))
     local = {index: piece[3].detach() for index, piece in enumerate(pieces) if piece[3] is not None}
     return Stored(blocks, local, dtype, per_row=bands is not None)

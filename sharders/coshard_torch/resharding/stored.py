@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from coshard.placement.ranges import count
-from coshard.schedule.transfers import Block, Transfer, transfers
+from coshard.schedule.transfers import Holding, Transfer, transfers
 from coshard_torch.comm.group import Group
 
 CHUNK_BYTES = 64 * 1024**2
@@ -27,7 +27,7 @@ class Stored:
     With `terms`, blocks overlap, and the tensor is their sum.
     """
 
-    blocks: Sequence[Block]
+    blocks: Sequence[Holding]
     local: dict[int, Tensor]
     dtype: torch.dtype
     per_row: bool = False
@@ -36,11 +36,11 @@ class Stored:
     @classmethod
     def whole(cls, tensor: Tensor, holders: Iterable[int]) -> Stored:
         return cls(
-            [Block([[range(size)] for size in tensor.shape], tuple(holders))], {0: tensor}, tensor.dtype
+            [Holding([[range(size)] for size in tensor.shape], tuple(holders))], {0: tensor}, tensor.dtype
         )
 
     @classmethod
-    def allocate(cls, blocks: Sequence[Block], like: Stored, rank: int, device: torch.device) -> Stored:
+    def allocate(cls, blocks: Sequence[Holding], like: Stored, rank: int, device: torch.device) -> Stored:
         local = {
             index: torch.zeros(
                 [*map(count, block.ranges[: 1 if like.per_row else None])], dtype=like.dtype, device=device

@@ -54,7 +54,7 @@ def export_checkpoint(
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns the index. With `patterns`, only those tables are written, and nothing of the dense model."""
-    if (path := folder.locate(checkpoint)) is None:
+    if (path := folder.newest_checkpoint(checkpoint)) is None:
         raise InputError(f"{checkpoint}: no checkpoint has been saved there; check the path")
     with whole_folder(output) as draft:
         progress("checking the checkpoint's files")

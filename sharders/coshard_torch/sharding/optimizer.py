@@ -78,10 +78,12 @@ class TablesOptimizer(FusedOptimizer):
 
     def _step_count(self, table: int) -> LiveState:
         def show() -> torch.Tensor:
-            if table not in self._shown_steps or self._shown_steps[table][1] != self._states().step(table):
-                step = self._states().step(table)
-                self._shown_steps[table] = torch.tensor(float(step)), step
-            return self._shown_steps[table][0]
+            step = self._states().step(table)
+            shown, at_step = self._shown_steps.get(table, (None, None))
+            if shown is None or at_step != step:
+                shown = torch.tensor(float(step))
+                self._shown_steps[table] = shown, step
+            return shown
 
         def load(value: Any) -> None:
             self._shown_steps.pop(table, None)

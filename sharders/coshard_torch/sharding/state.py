@@ -10,8 +10,8 @@ from torch import Tensor
 
 from coshard.errors import InputError
 from coshard.schedule.stores import HeldTile
-from coshard.schedule.transfers import Block, tile_blocks
-from coshard.schedule.wire import Flag
+from coshard.schedule.transfers import Holding, tile_blocks
+from coshard.schedule.wire import Signal
 from coshard_torch.engine.engine import Engine
 from coshard_torch.engine.ids import NO_FLAGS, ReceivedIds
 from coshard_torch.resharding.sharded_tensors import (
@@ -86,8 +86,11 @@ class TableStates:
         self._writes = {number: self._writes_to(number) for number in self._with_unlisted_copies}
         self._shown: dict[Stored, object] = {}
 
+    def weights(self, table: int) -> Stored:
+        return self.stored[table][0]
+
     def is_whole_everywhere(self, table: int) -> bool:
-        blocks = self.stored[table][0].blocks
+        blocks = self.weights(table).blocks
         return len(blocks) == 1 and len(blocks[0].holders) == self.engine.group.size
 
     def flush(self, table: int) -> None:
@@ -132,7 +135,7 @@ class TableStates:
 
     def local_weights(self, table: int) -> tuple[Tensor, bool]:
         """This rank's tiles as one matrix, and whether it has tiles that the matrix does not show."""
-        stored = self.stored[table][0]
+        stored = self.weights(table)
         places = [
             (store, stack, row)
             for store in self._stores[table]
@@ -152,11 +155,11 @@ class TableStates:
             self._with_unlisted_copies[table].append(weight)
             self._writes[table] += writes_to(weight)
 
-    def flags(self) -> Flag:
+    def flags(self) -> Signal:
         """For the next header."""
         shown, self._shown = self._shown, {}
         has_changed = any(fingerprint(stored.local.values()) != before for stored, before in shown.items())
-        return Flag.WROTE_COPIES if has_changed or self._written_copies() else NO_FLAGS
+        return Signal.WROTE_COPIES if has_changed or self._written_copies() else NO_FLAGS
 
     def settle_loans(self) -> None:
         """A loan is written back into every copy, so that is no write to pass on."""
@@ -172,7 +175,7 @@ class TableStates:
         self.settle_loans()
         if not self._with_unlisted_copies:
             return
-        if Flag.WROTE_COPIES in (self._flags_of_all_ranks() if received is None else received.flags):
+        if Signal.WROTE_COPIES in (self._flags_of_all_ranks() if received is None else received.flags):
             self.equalise(self._with_unlisted_copies)
         elif written := self._written_copies():
             raise InputError(
@@ -200,10 +203,10 @@ class TableStates:
         for store in self._stores[table]:
             store.step = step
 
-    def _flags_of_all_ranks(self) -> Flag:
+    def _flags_of_all_ranks(self) -> Signal:
         group = self.engine.group
         own = torch.tensor([self.flags()], dtype=torch.int32, device=group.device)
-        return Flag(int(group.all_reduce(own, "max")))
+        return Signal(int(group.all_reduce(own, "max")))
 
     def _writes_to(self, table: int) -> int:
         return sum(map(writes_to, self._with_unlisted_copies.get(table, ())))
@@ -231,7 +234,7 @@ def _from_first_copies(arrangements: Iterable[Stored]) -> Iterator[tuple[Stored,
             if len(holders) > 1:
                 local = {0: stored.local[index]} if index in stored.local else {}
                 first, others = (
-                    Stored([Block(ranges, each)], local, stored.dtype, stored.per_row)
+                    Stored([Holding(ranges, each)], local, stored.dtype, stored.per_row)
                     for each in (holders[:1], holders[1:])
                 )
                 yield first, others

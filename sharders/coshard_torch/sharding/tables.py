@@ -78,7 +78,7 @@ def draw_again(states: TableStates, configs: Mapping[int, Any]) -> None:
     """
     for number, config in configs.items():
         states.flush(number)
-        for tensor in states.stored[number][0].local.values():
+        for tensor in states.weights(number).local.values():
             config.init_fn(tensor)
     states.equalise(configs)
 

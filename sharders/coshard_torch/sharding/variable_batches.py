@@ -16,7 +16,13 @@ from coshard_torch.sharding.inputs import Expansion
 
 
 def expand_bags(output: Tensor, heights: Ints, dims: Ints, expansion: Expansion) -> Tensor:
-    """`[sample, all dims]`, from an output in either of the engine's forms, in one gather of equal slices."""
+    """`[sample, all dims]`, from an output in either of the engine's forms, in one gather of equal slices.
+
+    With the dims 4 and 8, the output is read as slices of 4 values, which is the `grain`, and a sample takes
+    three of them. If the features lie side by side, those of bag `b` are the slices `3b`, `3b + 1` and
+    `3b + 2`. If they lie one after the other and the first has 5 bags, they are `b`, `5 + 2b` and `6 + 2b`.
+    So each is `first + bag * stride`.
+    """
     grain = int(np.gcd.reduce(dims))
     feature = np.repeat(np.arange(len(dims)), dims // grain)
     side_by_side = output.ndim == 2

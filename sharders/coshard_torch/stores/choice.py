@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import cast
 
 import torch
 
@@ -14,8 +13,7 @@ from coshard_torch.backends.choice import KernelName, backend_for
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.stores.flat import FlatStore
 from coshard_torch.stores.host import HostStore
-from coshard_torch.stores.optimizer import OptimizerSpec
-from coshard_torch.stores.store import Store, needs_dense_gradient
+from coshard_torch.stores.store import Store, needs_dense_gradient, store_optimizer
 
 # fbgemm's CPU backward numbers rows with int32, and its GPU kernels are reported wrong above this width.
 _MOST_CPU_ROWS = 2**31 - 1
@@ -42,7 +40,7 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
 
 
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:
-    on_cpu, optimizer = device.type == "cpu", cast(OptimizerSpec, shape.key.optimizer)
+    on_cpu, optimizer = device.type == "cpu", store_optimizer(shape)
     widest, odd = shape.stacks[0].width, [stack.width for stack in shape.stacks if stack.width % 4]
     obstacles = {
         f"it does not run on {device.type}": device.type not in ("cpu", "cuda"),

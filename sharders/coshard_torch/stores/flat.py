@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors, allocate
+from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors, allocate
 from coshard_torch.primitives.tables import matrix_of
 from coshard_torch.stores.store import DTYPES, Store
 
@@ -50,6 +50,6 @@ class FlatStore(Store):
         if self.shape.stacks:
             self._backend.apply(self.storage, sums, reads, rule)
 
-    def _next_rule(self, scale: float) -> Rule:
+    def _next_rule(self, scale: float) -> UpdateRule:
         self.count_update()
         return self.optimizer.rule(self.lr, self.step, scale)

@@ -1,4 +1,4 @@
-"""The optimizers that are fused into the update, each as a `Rule` for every step."""
+"""The optimizers that are fused into the update, each as an `UpdateRule` for every step."""
 
 import math
 import zlib
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from coshard.workload.table import Optimizer
-from coshard_torch.primitives.data import NOISE_LEVELS, Rule
+from coshard_torch.primitives.data import NOISE_LEVELS, UpdateRule
 
 
 class State(NamedTuple):
@@ -61,10 +61,10 @@ class OptimizerSpec:
         """Whether a row that was read with a zero gradient changes, unlike one that was not read."""
         return self.has_momenta or self.weight_decay != 0
 
-    def rule(self, lr: float, step: int, scale: float) -> Rule:
+    def rule(self, lr: float, step: int, scale: float) -> UpdateRule:
         """For update number `step`, which counts from 1, with gradients times `scale`."""
         first, second = self.betas if self.has_momenta else (0.0, 0.0)
-        return Rule(
+        return UpdateRule(
             rate=lr / (1 - first**step),
             scale=float(scale),
             l2_decay=0.0 if self.decoupled_decay else float(self.weight_decay),

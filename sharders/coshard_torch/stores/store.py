@@ -15,8 +15,13 @@ from coshard_torch.stores.optimizer import OptimizerSpec
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+def store_optimizer(shape: StoreShape) -> OptimizerSpec:
+    """The schedule knows no torch, so to it an optimizer is only something that tiles have in common."""
+    return cast(OptimizerSpec, shape.key.optimizer)
+
+
 def needs_dense_gradient(shape: StoreShape) -> bool:
-    return shape.key.copies != "one" or cast(OptimizerSpec, shape.key.optimizer).external
+    return shape.key.copies != "one" or store_optimizer(shape).external
 
 
 class Store(ABC):
@@ -26,7 +31,7 @@ class Store(ABC):
     """
 
     def __init__(self, shape: StoreShape) -> None:
-        self.shape, self.optimizer = shape, cast(OptimizerSpec, shape.key.optimizer)
+        self.shape, self.optimizer = shape, store_optimizer(shape)
         self.lr, self.step, self.updates = self.optimizer.lr, 0, 0
 
     def count_update(self) -> None:

@@ -20,7 +20,7 @@ _HELD_OUT_FROM = 2**40
 _SIGNAL = 3.0
 
 
-class Source(Protocol):
+class ClickSource(Protocol):
     """Samples have one global order, so that a job of any size trains on the same batches."""
 
     dense_features: int

@@ -137,7 +137,7 @@ def _stored_weights(model: Any, group: Group) -> Iterator[tuple[str, Stored]]:
         if isinstance(collection, ShardedCollection):
             for number, table in enumerate(collection.states.engine.tables):
                 collection.states.flush(number)
-                yield table.name, collection.states.stored[number][0]
+                yield table.name, collection.states.weights(number)
         else:
             for key, value in collection.state_dict().items():
                 yield key.split(".")[-2], from_state_value(value, tuple(value.size()), None, group)

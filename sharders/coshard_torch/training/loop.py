@@ -23,7 +23,7 @@ from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.serving.exporting import IDS
-from coshard_torch.training.clicks import Source
+from coshard_torch.training.clicks import ClickSource
 from coshard_torch.training.model import EPS, Dlrm, shard, take_step, unfused_optimizers
 
 _DENSE_LEARNING_RATE = 0.01
@@ -46,7 +46,7 @@ class Schedule:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, source: Source, group: Group, schedule: Schedule) -> None:
+    def __init__(self, plan: Plan, source: ClickSource, group: Group, schedule: Schedule) -> None:
         self._source, self._group, self._schedule = source, group, schedule
         workload = plan.workload
         self._batch = workload.global_batch_size or workload.local_batch_size(group.size) * group.size

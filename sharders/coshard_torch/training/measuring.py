@@ -38,7 +38,7 @@ _STEADY_MS = 100
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def median_ms(action: Callable[[], object], group: Group, repeats: int = _REPEATS) -> float:
+def slowest_rank_ms(action: Callable[[], object], group: Group, repeats: int = _REPEATS) -> float:
     """On the slowest rank, after one run to warm up."""
     times = []
     for _ in range(1 + repeats):
@@ -86,8 +86,8 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
 
 def _message_ms(send: Callable[[], object], group: Group) -> float:
     """A long time is steady enough as it is, and on a slow link repeating it would take minutes."""
-    first = median_ms(send, group, 1)
-    return first if first > _STEADY_MS else median_ms(send, group, 3 * _REPEATS)
+    first = slowest_rank_ms(send, group, 1)
+    return first if first > _STEADY_MS else slowest_rank_ms(send, group, 3 * _REPEATS)
 
 
 def measure_step(plan: Plan, group: Group) -> Timing:
@@ -135,9 +135,12 @@ def measure_step(plan: Plan, group: Group) -> Timing:
             elif updates:
                 store.update(bags, layout.replies, vectors, 1.0, memo)
 
-    whole, lookup = median_ms(step, group), median_ms(lambda: stores_alone(False), group)
+    whole, lookup = slowest_rank_ms(step, group), slowest_rank_ms(lambda: stores_alone(False), group)
     return Timing(
-        median_ms(route, group), lookup, median_ms(lambda: stores_alone(True), group) - lookup, whole
+        slowest_rank_ms(route, group),
+        lookup,
+        slowest_rank_ms(lambda: stores_alone(True), group) - lookup,
+        whole,
     )
 
 

@@ -63,7 +63,7 @@ def collection_name(table: Table) -> str:
 
 
 @dataclass(frozen=True)
-class Batch:
+class ModelInput:
     dense: Tensor
     labels: Tensor
     features: dict[str, Any]
@@ -88,7 +88,7 @@ class Embeddings(nn.Module):
         """Each table's weights, by name, while the collections are unsharded."""
         return {key.split(".")[-2]: parameter for key, parameter in self.named_parameters()}
 
-    def batch(self, samples: Samples, device: torch.device) -> Batch:
+    def batch(self, samples: Samples, device: torch.device) -> ModelInput:
         names = [name for table in self._given for name in table.feature_names]
         ids, lengths = (
             dict(zip(names, samples.ids, strict=True)),
@@ -105,7 +105,7 @@ class Embeddings(nn.Module):
                 weights=0.5 + values % 8 / 8 if members[0].weighted else None,
                 stride=len(samples.labels),
             ).to(device)
-        return Batch(
+        return ModelInput(
             torch.from_numpy(samples.dense).to(device), torch.from_numpy(samples.labels).to(device), features
         )
 
@@ -142,7 +142,7 @@ class Dlrm(nn.Module):
             nn.Linear(2 * _WIDTH + self._pairs.shape[1], _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, 1)
         )
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ModelInput) -> Tensor:
         embedded, bottom = self.sparse(batch.features), self.bottom(batch.dense)
         if len(self._widths) > 1:
             embedded = embedded.index_select(1, self._by_width.to(embedded.device))

@@ -13,7 +13,7 @@ from coshard_torch.backends.numba.rows import (
     stream_row,
 )
 from coshard_torch.backends.numba.simd import finish_streaming
-from coshard_torch.primitives.data import Pieces, Routed
+from coshard_torch.primitives.data import DeviceAssembly, Routed
 
 # Pieces lie side by side in the output, so all of them are made for this many rows before the next rows.
 # That keeps the output's pages and cache lines at hand while each is filled.
@@ -24,7 +24,11 @@ _VECTORS_AT_ONCE = 64
 
 
 def assemble(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     arguments = arena.numpy(), output.numpy(), pieces.pieces.host, pieces.blocks.host, floats(scales)
     run(_move_in_order, shares_for(len(arena)), *arguments, True)
@@ -33,7 +37,11 @@ def assemble(
 
 
 def scatter(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     arguments = arena.numpy(), output.numpy(), pieces.pieces.host, pieces.blocks.host, floats(scales)
     run(_move_in_order, shares_for(len(arena)), *arguments, False)

@@ -2,15 +2,13 @@
 
 A kernel's last two arguments are `share` and `shares`: it does that share of the work, and no two shares
 write the same value. Numba's own threads are not used, because they are unsafe across a fork.
-
-Numba notices a change only in a kernel's own file. After changing a helper, delete the `__pycache__` here.
 """
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,6 +16,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from coshard import schedule
+from coshard.numba_cache import compile_and_keep
+from coshard_torch import primitives
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
@@ -29,14 +31,11 @@ _LEAST_FOR_A_THREAD = 500_000
 NO_FLOATS = np.empty(0, dtype=np.float32)
 # Without Numba's runtime, passing an array costs no atomic count of references. Callers allocate instead.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_SOURCES = tuple(Path(file).parent for file in (__file__, primitives.__file__, schedule.__file__))
 
 
 def kernel(function: Function) -> Function:
-    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    # In a read-only container Numba finds no folder for its cache, and the kernel is compiled at every start.
-    with suppress(RuntimeError):
-        compiled.enable_caching()
-    return cast(Function, compiled)
+    return cast(Function, compile_and_keep(function, _SOURCES, nogil=True, no_cfunc_wrapper=True, **_OPTIONS))
 
 
 def helper(function: Function) -> Function:

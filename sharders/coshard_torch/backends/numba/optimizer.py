@@ -1,4 +1,4 @@
-"""One step of a `Rule` on one row."""
+"""One step of an `UpdateRule` on one row."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from coshard_torch.backends.numba.simd import (
     store,
     total,
 )
-from coshard_torch.primitives.data import Rule
+from coshard_torch.primitives.data import UpdateRule
 
 
 @helper
@@ -28,7 +28,7 @@ def step_row(
     gradient: Array,
     gradient_at: int,
     factor: np.float32,
-    rule: Rule,
+    rule: UpdateRule,
     position: int,
     soon_at: int,
 ) -> None:
@@ -73,7 +73,9 @@ def step_row(
 
 
 @helper
-def prefetch_state(weights: Array, momenta: Array, squares: Array, at: int, width: int, rule: Rule) -> None:
+def prefetch_state(
+    weights: Array, momenta: Array, squares: Array, at: int, width: int, rule: UpdateRule
+) -> None:
     prefetch_row(weights, at, width)
     if rule.has_momenta:
         prefetch_row(momenta, at, width)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from coshard.schedule.header import Tally
 from coshard.schedule.locator import BAD_ID
-from coshard.schedule.wire import Flag
+from coshard.schedule.wire import Signal
 from coshard_torch.backends.numba.kernels import Array, Record, floats, helper, kernel, run, shares_for
 from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.primitives.data import Batch, Lanes, Routed
@@ -35,7 +35,7 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
             run(_sort, shares, *given, *tables, lanes.parts.host, lanes.nodes.host, *made, scratch)
         found.summary[0] = tuple(map(max, zip(*summaries.tolist(), strict=True)))
     else:
-        found.summary["flags"] = Flag.BAD_LENGTHS
+        found.summary["flags"] = Signal.BAD_LENGTHS
     as_tensor = torch.from_numpy
     sorted_weights = None if batch.weights is None else as_tensor(weights)
     return Routed(
@@ -61,7 +61,7 @@ def _add_up(lengths: Array, ids: int, offsets: Array) -> bool:
     return fits and total == ids
 
 
-_BAD_ID_FLAG = int(Flag.BAD_ID)
+_BAD_ID_FLAG = int(Signal.BAD_ID)
 
 
 @kernel

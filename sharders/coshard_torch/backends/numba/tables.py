@@ -24,7 +24,7 @@ from coshard_torch.backends.numba.rows import (
 )
 from coshard_torch.backends.numba.simd import finish_streaming, prefetch
 from coshard_torch.backends.numba.sorting import COUNTERS, bits_of, sort_words
-from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
+from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors
 
 # Shares take turns at the rows of a tile in runs of 2 ** this, so that two seldom write one cache line.
 _RUN_BITS = 4
@@ -37,7 +37,7 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
     run(_look_up, shares, floats(storage.weights), *_arrays(storage, bags, replies, vectors))
 
 
-def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
+def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
     shares, own = _shares(storage, bags), storage.shape.replies
     # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
     scratch = np.empty(
@@ -51,7 +51,7 @@ def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vec
     run(_sum_gradients, _shares(storage, bags), sums.numpy(), *_arrays(storage, bags, replies, gradients))
 
 
-def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
+def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
     run(
         _apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule
     )
@@ -120,7 +120,7 @@ def _update(
     id_weights: Array,
     arena: Array,
     output: Array,
-    rule: Rule,
+    rule: UpdateRule,
     scratch: Array,
     all_sums: Array,
     share: int,
@@ -276,7 +276,7 @@ def _apply(
     tiles: Array,
     sums: Array,
     reads: Array,
-    rule: Rule,
+    rule: UpdateRule,
     share: int,
     shares: int,
 ) -> None:

@@ -15,19 +15,27 @@ from coshard_torch.backends.triton.kernels import (
     truth,
     turns_for,
 )
-from coshard_torch.primitives.data import Pieces, Routed
+from coshard_torch.primitives.data import DeviceAssembly, Routed
 
 _CLEARED_AT_ONCE = 2048
 
 
 def assemble(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     _run(arena, output, pieces, routed, scales, forward=True)
 
 
 def scatter(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None = None, scales: Tensor | None = None
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None = None,
+    scales: Tensor | None = None,
 ) -> None:
     found = pieces.pieces.host
     if found["merges_repeats"].any():
@@ -40,7 +48,12 @@ def scatter(
 
 
 def _run(
-    arena: Tensor, output: Tensor, pieces: Pieces, routed: Routed | None, scales: Tensor | None, forward: bool
+    arena: Tensor,
+    output: Tensor,
+    pieces: DeviceAssembly,
+    routed: Routed | None,
+    scales: Tensor | None,
+    forward: bool,
 ) -> None:
     found, tables = pieces.pieces.host, (pieces.pieces.tensor, pieces.blocks.tensor)
     if not len(found):

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from coshard.arrays import Ints
 from coshard.schedule import header, records, wire
-from coshard_torch.primitives.data import Rule
+from coshard_torch.primitives.data import UpdateRule
 
 # Ascend starts at most 65,535 programs at once.
 _MOST_PROGRAMS = 2**15
@@ -42,7 +42,7 @@ SENT, RECEIVED = _fields(records.SENT_REQUEST.names), _fields(records.RECEIVED_R
 REPLY, TILE = _fields(records.REPLY.names), _fields(records.TILE.names)
 PIECE, BLOCK = _fields(records.PIECE.names), _fields(records.BLOCK.names)
 LANE_TALLY, PART_TALLY = _fields(header.LANE_TALLY.names), _fields(header.PART_TALLY.names)
-SUMMARY, RULE = _fields(wire.SUMMARY.names), _fields(Rule._fields)
+SUMMARY, RULE = _fields(wire.SUMMARY.names), _fields(UpdateRule._fields)
 # Triton's cache does not see the fields above. It does see this, and so compiles again when they change.
 _FORMAT = tl.constexpr(zlib.crc32(repr(_all_names).encode()))
 

@@ -1,4 +1,4 @@
-"""One step of a `Rule` on a block of whole rows.
+"""One step of an `UpdateRule` on a block of whole rows.
 
 The rule comes as floats, so one kernel serves every optimizer.
 """
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from coshard_torch.backends.triton.kernels import RULE, helper
 from coshard_torch.primitives import data
-from coshard_torch.primitives.data import Rule, upload
+from coshard_torch.primitives.data import UpdateRule, upload
 
 _NOISE_LEVELS, _NOISE_STRIDE = tl.constexpr(data.NOISE_LEVELS), tl.constexpr(data.NOISE_STRIDE)
 _EXPONENT_BITS = tl.constexpr(data.EXPONENT_BITS)
 _HALF_PRECISION, _SMALLEST_HALF = tl.constexpr(data.HALF_PRECISION), tl.constexpr(data.SMALLEST_HALF)
 
 
-def on_device(rule: Rule, device: torch.device) -> Tensor:
+def on_device(rule: UpdateRule, device: torch.device) -> Tensor:
     return upload(np.array(rule, dtype=np.float32), device)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from coshard.schedule import locator
 from coshard.schedule.header import tally_edges
-from coshard.schedule.wire import Flag
+from coshard.schedule.wire import Signal
 from coshard_torch.backends.triton.kernels import (
     IDS_AT_ONCE,
     LANE,
@@ -25,7 +25,7 @@ from coshard_torch.backends.triton.kernels import (
 from coshard_torch.primitives.data import Batch, Lanes, Routed
 from coshard_torch.primitives.routing import key_limit
 
-_BAD_ID, _BAD_LENGTHS = tl.constexpr(int(Flag.BAD_ID)), tl.constexpr(int(Flag.BAD_LENGTHS))
+_BAD_ID, _BAD_LENGTHS = tl.constexpr(int(Signal.BAD_ID)), tl.constexpr(int(Signal.BAD_LENGTHS))
 _BAD_ID_LEAF = tl.constexpr(locator.BAD_ID_LEAF)
 # The host does not know how the ids fall on the lanes, so it allows for one with this many times its share.
 _UNEVENNESS = 8

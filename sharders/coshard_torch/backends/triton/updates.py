@@ -36,14 +36,14 @@ from coshard_torch.backends.triton.requests import (
     turns_at_ids,
 )
 from coshard_torch.primitives import tables as reference
-from coshard_torch.primitives.data import Bags, Records, Rule, Storage, Vectors
+from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors
 
 _CHUNK = 32
 # An update holds whole rows in registers.
 _WIDEST = 4096
 
 
-def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: Rule) -> None:
+def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
     if storage.shape.stacks[0].width > _WIDEST:
         return reference.update(storage, bags, replies, gradients, rule)
     span, device, tiling = storage.shape.replies, replies.device, tiling_of(storage, replies, whole_rows=True)
@@ -88,7 +88,7 @@ def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vec
     launch(_sum_gradients, len(storage.shape.replies) * turns, replies.device, sums, *given, *tiling)
 
 
-def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: Rule) -> None:
+def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
     if storage.shape.stacks[0].width > _WIDEST:
         return reference.apply(storage, sums, reads, rule)
     tiles = storage.tiles.host

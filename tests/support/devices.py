@@ -14,13 +14,18 @@ needs_accelerator = [
     pytest.mark.skipif(ACCELERATOR == "cpu", reason="no GPU or NPU"),
 ]
 ANY_DEVICE = ["cpu", pytest.param(ACCELERATOR, marks=needs_accelerator, id="accelerator")]
+
+
+def _release(package):
+    return tuple(map(int, metadata.version(package).split(".")[:2])) if find_spec(package) else (0, 0)
+
+
 needs_interpreter = pytest.mark.skipif(
-    os.getenv("TRITON_INTERPRET") != "1" or not find_spec("triton"), reason="Triton is not in its interpreter"
+    os.getenv("TRITON_INTERPRET") != "1" or _release("triton") < (3, 7),
+    reason="Triton is not in its interpreter, or that is older than 3.7 and fails with today's NumPy",
 )
 
 
-def needs_torchrec(release, reason):
-    installed = tuple(map(int, metadata.version("torchrec").split(".")[:2]))
-    return pytest.mark.skipif(
-        installed < release, reason=f"before {'.'.join(map(str, release))}, TorchRec {reason}"
-    )
+def needs_torchrec(release, lack):
+    reason = f"before {'.'.join(map(str, release))}, TorchRec {lack}"
+    return pytest.mark.skipif(_release("torchrec") < release, reason=reason)

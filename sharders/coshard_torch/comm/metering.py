@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -87,6 +88,11 @@ class _MeteredGroup(_ProcessGroup):
     def _get_backend(self, device: object) -> Any:
         """torch 2.14 asks the back end whether it can coalesce a batch of sends."""
         return self._gloo
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Older releases of TorchRec ask for them."""
+        return [torch.device("cpu")]
 
     def _set_group_name(self, name: str) -> None:
         self._name = name

@@ -22,15 +22,18 @@ def outside_inference_mode(action: Callable[[], T]) -> T:
 
 
 class IdStage(Awaitable):
-    """It lets go of the stage's buffers when it is done."""
+    """It lets go of the stage's buffers when it is done. Some pipelines wait for it a second time."""
 
     def __init__(self, stage: CountsInFlight | IdsInFlight) -> None:
         super().__init__()
         self._stage = [stage]
+        self._result: Any = None
 
     def _wait_impl(self) -> Any:
-        following: Any = outside_inference_mode(self._stage.pop().wait)
-        return IdStage(following) if isinstance(following, IdsInFlight) else following
+        if self._stage:
+            following: Any = outside_inference_mode(self._stage.pop().wait)
+            self._result = IdStage(following) if isinstance(following, IdsInFlight) else following
+        return self._result
 
 
 class Output(LazyAwaitable):

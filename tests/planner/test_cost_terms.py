@@ -1,0 +1,124 @@
+"""Each term of Coshard's formulas alone, against its closed form, so that none can be lost unnoticed."""
+
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+
+from coshard import HardwareProfile, Mesh, Replicate, Shard
+from coshard.cost.loads import Load
+from coshard.placement.layout import Layout, Region
+from coshard.topology.hardware import Rates
+from coshard.workload.table import Optimizer
+from tests.support.layouts import layout, machine, plan_of
+
+# The table is small enough for each rank's batch to read every row.
+BAGS, ROWS, ROW_BYTES = 1024, 500, 512
+IDS, WEIGHTS, VECTORS = 10 * BAGS, ROWS * ROW_BYTES, BAGS * ROW_BYTES
+NEAR, FAR, FETCH = 1e8, 1e7, 1e6
+TABLE = {"name": "t", "num_embeddings": ROWS, "embedding_dim": 128, "pooling_factors": [10]}
+WHOLE, UNIQUE = layout([0]), layout([0], exchange="unique")
+BY_ROWS, COPIES = layout(range(4), Shard(0)), layout(range(4), Replicate())
+RELAYED = layout([[0, 1], [2, 3]], Shard(0, 0), Shard(0, 1), reduction="host")
+CACHED, UNCACHED = (Layout((Region(Mesh([0]), host_cache=share),)) for share in (0.25, 0.0))
+
+
+def loads(chosen, ones=(), table=TABLE, topology=None, rates=None, **settings):
+    """Of rank 0, on 2 hosts of 2. The rates in `ones` are 1, and all others 0."""
+    stated = {
+        name: dict.fromkeys(get_args(Optimizer), float(name in ones))
+        if isinstance(rate, dict)
+        else float(name in ones)
+        for name, rate in Rates.of_bandwidth(1, 1)
+    }
+    hardware = HardwareProfile(
+        intra_host_bw=NEAR, inter_host_bw=FAR, hbm_to_ddr_mem_bw=FETCH, rates=Rates(**stated | (rates or {}))
+    )
+    plan = plan_of([table], [chosen], 4, 2, batch_size=BAGS, **settings)
+    return replace(plan, machine=machine(4, 2, "cuda", hardware, **topology or {})).estimate.cost[:, 0]
+
+
+# The holder of a whole table serves 4 batches. It writes its own into its output, so a mean rank assembles
+# 3/4.
+@pytest.mark.parametrize(
+    ("rate", "chosen", "load", "count"),
+    [
+        ("route_id", WHOLE, Load.ROUTING, IDS),
+        ("route_id", WHOLE, Load.UNPACKING, 4 * IDS),
+        ("route_bag", BY_ROWS, Load.ROUTING, 4 * BAGS),
+        ("split_id", BY_ROWS, Load.ROUTING, IDS),
+        ("unique_id", UNIQUE, Load.ROUTING, IDS),
+        ("lookup_id", WHOLE, Load.LOOKUP, 4 * IDS),
+        ("lookup_byte", WHOLE, Load.LOOKUP, 4 * IDS * ROW_BYTES),
+        ("miss_byte", WHOLE, Load.LOOKUP, WEIGHTS),
+        ("write_byte", WHOLE, Load.LOOKUP, 4 * VECTORS),
+        ("gather_vector", WHOLE, Load.ASSEMBLY, 2 * 0.75 * BAGS),
+        ("gather_vector", UNIQUE, Load.ASSEMBLY, 2 * IDS),
+        ("gather_byte", WHOLE, Load.ASSEMBLY, 2 * 0.75 * VECTORS),
+        ("gather_byte", UNIQUE, Load.ASSEMBLY, 2 * VECTORS),
+        ("gather_byte", RELAYED, Load.ASSEMBLY, 2 * (4 + 2) * VECTORS),
+        ("pool_byte", UNIQUE, Load.ASSEMBLY, 2 * IDS * ROW_BYTES),
+        ("copy_byte", UNIQUE, Load.ASSEMBLY, 2 * WEIGHTS),
+        ("gradient_byte", WHOLE, Load.UPDATE, 4 * VECTORS),
+        ("update_id", WHOLE, Load.UPDATE, 4 * IDS),
+        ("update_byte", WHOLE, Load.UPDATE, 4 * IDS * ROW_BYTES),
+        ("row_update", WHOLE, Load.UPDATE, ROWS),
+        ("row_byte", WHOLE, Load.UPDATE, WEIGHTS),
+        ("replica_id", COPIES, Load.UPDATE, IDS),
+        ("replica_byte", COPIES, Load.UPDATE, IDS * ROW_BYTES),
+        ("dense_byte", COPIES, Load.UPDATE, 2 * WEIGHTS),
+        ("cache_row", CACHED, Load.CACHE_FILL, ROWS),
+    ],
+)
+def test_what_each_rate_is_paid_for(rate, chosen, load, count):
+    assert loads(chosen, [rate])[load] - loads(chosen)[load] == pytest.approx(count, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "settings", "load", "expected"),
+    [
+        (WHOLE, {}, Load.IDS_FAR, 2 * (2 * IDS + BAGS + 24) / FAR),
+        (layout([0, 1], Replicate()), {}, Load.COPIES_NEAR, WEIGHTS / 2 / NEAR),
+        (layout([0, 2], Replicate()), {}, Load.COPIES_FAR, WEIGHTS / 2 / FAR),
+        (CACHED, {}, Load.CACHE_FILL, 2 * 0.75 * WEIGHTS / FETCH),
+        (CACHED, {"optimizer": "adam"}, Load.UPDATE, 2 * WEIGHTS / FETCH),
+        (CACHED, {"optimizer": "adam"}, Load.STATE, 0),
+        (UNCACHED, {}, Load.LOOKUP, WEIGHTS / FETCH),
+        (UNCACHED, {}, Load.UPDATE, WEIGHTS / FETCH),
+        (WHOLE, {"optimizer": "adagrad", "table": TABLE | {"growth": 0.5}}, Load.GROWTH, WEIGHTS),
+        (CACHED, {"table": TABLE | {"growth": 0.5}}, Load.HOST, 1.5 * WEIGHTS),
+        (WHOLE, {"ones": ["miss_byte"], "rates": {"cache_bytes": WEIGHTS}}, Load.LOOKUP, WEIGHTS / 2),
+    ],
+)
+def test_links_and_host_memory(chosen, settings, load, expected):
+    assert loads(chosen, **settings)[load] == pytest.approx(expected, rel=1e-6)
+
+
+ASKING, HOLDING, SORTING = 8 * (IDS + BAGS), 8 * (IDS + BAGS), 24 * IDS
+
+
+@pytest.mark.parametrize(
+    ("chosen", "pipeline", "expected"),
+    [
+        # The output and what is received, and the vectors for three other ranks.
+        (WHOLE, "none", ASKING + 2 * VECTORS + 4 * (HOLDING + SORTING) + 3 * VECTORS),
+        (CACHED, "prefetch", 3 * (ASKING + 4 * HOLDING) + 4 * SORTING + 5 * VECTORS + 4 * IDS * 56),
+        # The output alone, and the gradient and its sum.
+        (COPIES, "none", ASKING + HOLDING + SORTING + VECTORS + 2 * WEIGHTS),
+        # The output, a sum from each host, three other ranks' vectors, and a relay's sum and its gradient.
+        (RELAYED, "none", 24 * IDS + 32 * BAGS + 8 * IDS + 32 * BAGS + SORTING + (1 + 2 + 3 + 2) * VECTORS),
+    ],
+)
+def test_buffers(chosen, pipeline, expected):
+    assert loads(chosen, pipeline=pipeline)[Load.BUFFERS] == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_topologys_multipliers():
+    weighted = {
+        "table": TABLE | {"weighted": True},
+        "topology": {"weighted_feature_bwd_compute_multiplier": 3},
+    }
+    assert loads(WHOLE, ["update_id"], **weighted)[Load.UPDATE] == pytest.approx(3 * 4 * IDS)
+    uneven = Layout((Region(Mesh([0]), rows=range(100)), Region(Mesh([1]), rows=range(100, ROWS))))
+    found = loads(uneven, ["lookup_id"], topology={"uneven_sharding_perf_multiplier": 3})
+    assert found[Load.LOOKUP] == pytest.approx(3 * 4 * IDS / 5)

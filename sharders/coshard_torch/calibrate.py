@@ -72,6 +72,7 @@ def calibrate(
             calibration = Calibration(
                 probes=len(measured), median_error=median, p90_error=p90, collectives=links
             )
+            figures |= _link_figures(links, group.size == local, fit.link_factor)
             described(**figures, rates=fit.rates, calibration=calibration).save(output)
             print(
                 f"wrote {output}: over {len(measured)} probes the fit's median error is {median:.1%}, "
@@ -79,13 +80,19 @@ def calibrate(
             )
 
 
-def _link_figures(links: dict[str, Link], one_host: bool) -> dict[str, Any]:
+def _link_figures(links: dict[str, Link], one_host: bool, slower: float = 1.0) -> dict[str, Any]:
     """A full mesh is recorded as a switch of the same speed, so calibrate at the size that you train at."""
     names = {"all_to_all": "intra_host_bw", "all_to_all_between_hosts": "inter_host_bw"}
     names["all_reduce"] = "all_reduce_bw" if one_host else "inter_host_all_reduce_bw"
     latencies = {"all_to_all": "latency", "all_to_all_between_hosts": "inter_host_latency"}
-    figures = {figure: links[name].bandwidth for name, figure in names.items() if name in links}
-    return figures | {figure: links[name].latency for name, figure in latencies.items() if name in links}
+    figures = {
+        figure: significant(links[name].bandwidth / slower) for name, figure in names.items() if name in links
+    }
+    return figures | {
+        figure: significant(links[name].latency * slower)
+        for name, figure in latencies.items()
+        if name in links
+    }
 
 
 def _host_times(machine: Machine, group: Group) -> dict[str, float]:

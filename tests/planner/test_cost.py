@@ -134,6 +134,16 @@ def test_a_fit_recovers_rates_that_predict_unseen_steps():
     )
 
 
+def test_a_fit_finds_that_links_are_slower_within_a_step():
+    def with_links(slower):
+        figures = {"intra_host_bw": 1e6 / slower, "latency": 0.1 * slower}
+        return machine(2, hardware=HardwareProfile(rates=Rates.of_bandwidth(5e6, 3), **figures))
+
+    plans = [plan for plan, _ in zip(probes(with_links(1), 1), range(40), strict=False)]
+    fit = fit_rates([(plan, modelled_timing(replace(plan, machine=with_links(1.5)))) for plan in plans])
+    assert fit.link_factor == pytest.approx(1.5, rel=0.01)
+
+
 def test_a_link_is_fitted_from_its_messages():
     link = fit_link([0, 1e6, 4e6], [0.5, 1.5, 4.5])
     assert (link.latency, link.bandwidth) == (0.5, 1e6)

@@ -32,11 +32,19 @@ class Timing(NamedTuple):
     step: float
 
 
+# A phase that runs alone finds the caches warm, so the whole step counts as much as the three together.
+_WEIGHTS = Timing(routing=1, lookup=1, update=1, step=3)
+
+
 @dataclass(frozen=True)
 class Fit:
-    """`errors` are the relative errors of the probes' whole steps."""
+    """`errors` are the relative errors of the probes' whole steps.
+
+    Within a step, where ranks arrive unevenly, collectives take `link_factor` times as long as they do alone.
+    """
 
     rates: Rates
+    link_factor: float
     errors: Floats
 
 
@@ -49,26 +57,34 @@ def fit_link(sizes: Sequence[float], times_ms: Sequence[float]) -> Link:
 def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
     """The rates, none negative, with the least sum of errors, each as a share of its probe's step.
 
-    The plans' links are taken as known.
+    The plans' links are those that were timed alone.
     """
     times = np.array([timing for _, timing in measured])
     machine = measured[0][0].machine
 
     def modelled(values: Floats, cache_bytes: float) -> Floats:
         priced = machine.model_validate(machine.model_dump() | {"rates": _rates(values, cache_bytes)})
-        return (
-            np.array([modelled_timing(replace(plan, machine=priced)) for plan, _ in measured]) / times[:, -1:]
-        )
+        return np.array([modelled_timing(replace(plan, machine=priced)) for plan, _ in measured])
 
     units = np.eye(len(_UNKNOWNS))
     links = modelled(np.zeros(len(_UNKNOWNS)), 0)
-    work = np.array([modelled(unit, 0) - links for unit in units])
+    # `[unknown, probe, field of Timing]`. The last unknown is what a step adds to the links' time.
+    work = np.array([*(modelled(unit, 0) - links for unit in units), links])
     missed, fits = _UNKNOWNS.index(("miss_byte", None)), []
     for cache_bytes in _CACHE_SIZES:
         work[missed] = modelled(units[missed], cache_bytes) - links
-        values = _least_deviations(work.reshape(len(units), -1).T, (times / times[:, -1:] - links).ravel())
-        errors = np.abs(links + np.tensordot(values, work, 1) - times / times[:, -1:])
-        fits.append((errors.sum(), Fit(_rates(values, cache_bytes), errors[:, -1])))
+        fitted = times
+        # Shares of the measured steps favour those that were quick by chance. So the fit is made again, with
+        # shares of the steps that the first one predicts.
+        for _ in range(2):
+            weights = np.array(_WEIGHTS) / np.maximum(fitted[:, -1:], 1e-9)
+            values = _least_deviations(
+                (work * weights).reshape(len(work), -1).T, ((times - links) * weights).ravel()
+            )
+            fitted = links + np.tensordot(values, work, 1)
+        errors = np.abs(fitted - times) / times[:, -1:]
+        fit = Fit(_rates(values[:-1], cache_bytes), 1 + float(values[-1]), errors[:, -1])
+        fits.append(((errors * _WEIGHTS).sum(), fit))
     return min(fits, key=lambda fit: fit[0])[1]
 
 

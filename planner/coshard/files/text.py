@@ -12,15 +12,17 @@ from coshard.limits import MAX_FILE_BYTES
 
 StrPath = str | os.PathLike[str]
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Nearly any bytes pass for UTF-16, but a file of ours in that form has zeros, which no other has.
+_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def decode(data: bytes, origin: StrPath) -> tuple[str, str]:
     """The text and its encoding, which is a form of Unicode or Windows-1252."""
     from charset_normalizer import from_bytes
 
+    encodings = _NARROW + _WIDE * (b"\0" in data)
     # Ids look like noise to the library, so no reading is ruled out for being too messy.
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    readings = from_bytes(data, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
     # They come best first, but on a few short ids the library can rank a garbled reading above valid UTF-8.
     found = min(readings, key=lambda each: each.encoding != "utf_8" or "\0" in str(each), default=None)
     if found is None:

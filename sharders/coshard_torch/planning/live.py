@@ -24,7 +24,11 @@ def reshard(model: Any, plan: Plan | StrPath, *, chunk_bytes: int = CHUNK_BYTES)
     its new part of it. Collections under stock sharders stay as they are. Optimizers stay valid, and so do
     prefetched batches and outputs whose backward pass is still to come.
     """
-    ours = {path: m for path, m in model.module.named_modules() if isinstance(m, ShardedCollection)}
+    ours = {
+        path: m
+        for path, m in getattr(model, "module", model).named_modules()
+        if isinstance(m, ShardedCollection)
+    }
     if not ours:
         raise InputError(
             "only Coshard's sharders reshard a live model; save a checkpoint and load it instead"

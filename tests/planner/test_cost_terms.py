@@ -6,6 +6,7 @@ from typing import get_args
 import pytest
 
 from coshard import HardwareProfile, Mesh, Replicate, Shard
+from coshard.cost.links import traffic_matrix
 from coshard.cost.loads import Load
 from coshard.placement.layout import Layout, Region
 from coshard.topology.hardware import Rates
@@ -122,3 +123,57 @@ def test_the_topologys_multipliers():
     uneven = Layout((Region(Mesh([0]), rows=range(100)), Region(Mesh([1]), rows=range(100, ROWS))))
     found = loads(uneven, ["lookup_id"], topology={"uneven_sharding_perf_multiplier": 3})
     assert found[Load.LOOKUP] == pytest.approx(3 * 4 * IDS / 5)
+
+
+def test_the_ids_weights_travel_with_them_and_adams_copies_say_which_rows_were_read():
+    weighted = loads(WHOLE, table=TABLE | {"weighted": True}) - loads(WHOLE)
+    assert weighted[Load.IDS_NEAR] == pytest.approx(4 * IDS / NEAR)
+    adam, sgd = (loads(COPIES, optimizer=name)[Load.ALL_REDUCE] for name in ("adam", "sgd"))
+    assert adam / sgd == pytest.approx(129 / 128)
+
+
+def test_a_header_costs_a_latency_and_a_store_a_call():
+    def phases(**figures):
+        plan = plan_of([TABLE], [WHOLE], 2, batch_size=BAGS)
+        return replace(
+            plan, machine=machine(2, hardware=HardwareProfile(**figures))
+        ).estimate.timeline.lengths
+
+    assert phases(latency=1.0)["ids_exchange"] - phases(latency=0.5)["ids_exchange"] == pytest.approx(2 * 0.5)
+    assert phases(rates=Rates.of_bandwidth(1, 1).model_copy(update={"step": 2, "stack": 3}))["overhead"] == 5
+
+
+def test_a_relay_is_told_each_readers_batch_size():
+    plan = plan_of(
+        [TABLE | {"pooling_factors": [0, 0]}], [layout([0], reduction="host")], 4, 2, batch_size=BAGS
+    )
+    sent = traffic_matrix(plan.tables, plan.layouts, plan.machine, BAGS, 4)
+    assert sent[3, 1] - sent[1, 3] == 2 * 24
+
+
+def test_stock_sharders_sum_within_a_host_before_they_cross():
+    plan = plan_of([TABLE], [layout([0, 1], Shard(0), reduction="host")], 4, 2, "torchrec", batch_size=BAGS)
+    links = machine(4, 2, "cuda", intra_host_bw=NEAR, inter_host_bw=FAR)
+    found = replace(plan, machine=links).estimate.cost[Load.VECTORS_NEAR, 0]
+    assert found == pytest.approx(4 * VECTORS * (1 / NEAR + 1 / 2 / FAR))
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize(
+    ("target", "kind", "expected"),
+    [
+        ("torchrec", "table_wise", {"forward_exchange": 2, "backward_exchange": 4}),
+        ("coshard", "table_wise", {"forward_exchange": 3, "backward_exchange": 3}),
+        ("torchrec", "data_parallel", {"all_reduce": 6}),
+    ],
+)
+def test_a_sharders_own_estimates_are_taken_as_they_are(device, target, kind, expected):
+    times = {"lookup_ms": 1, "forward_ms": 2, "backward_ms": 4, "update_ms": 8, "prefetch_ms": 16}
+    shard = {"rows": ROWS, "columns": 128, "hbm_bytes": 100, "ddr_bytes": 20, **times}
+    option = {"sharding_type": kind, "compute_kernel": "own", "partition_by": "device", "shards": [shard]}
+    plan = plan_of([TABLE | {"options": [option]}], [replace(WHOLE, option=0)], 2, None, target, device)
+    phases = {name: ms for name, ms in plan.estimate.timeline.phases.items() if ms}
+    assert phases == pytest.approx({"lookup": 17, "update": 8, **expected})
+    assert plan.estimate.loads[0, 1:].tolist() == ([100, 20] if device == "cuda" else [120, 0])
+    piped = replace(plan, workload=plan.workload.replace(pipeline="prefetch"))
+    assert piped.estimate.timeline.phases["prefetch"] == 16

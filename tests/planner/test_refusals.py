@@ -21,6 +21,7 @@ from coshard.files import text
 from coshard.placement.layout import Layout, Region
 from coshard.plan.check import problems
 from coshard.profile.samples import LoggedClicks
+from coshard.review.export import export
 from coshard.schedule.groups import split_ranks
 from coshard.topology.files import read_topology
 from tests.support.commands import coshard
@@ -66,6 +67,7 @@ def assert_refused(done, message):
         ("w.yaml", "a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, "nested deeper"),
         ("w.yaml", "batch_size: 1\nBatch Size: 2", "the key stands twice"),
         ("w.yaml", b"a: \x81\x8d\x8f\n\n", "not text in Unicode or Windows-1252"),
+        ("w.yaml", b"a: \x00\n", "not a text file"),
         ("w.csv", "name,rows,dim,rows\na,1,1,1", "'rows' stands twice"),
         ("w.csv", "name,rows,dim,batch_size\na,1,1,8\nb,1,1,9", "a workload has only one"),
         ("w.json", {"format": "coshard-plan"}, "this is a plan"),
@@ -198,7 +200,7 @@ def checked(*regions):
 def sequences_in_bands():
     tables = [SEQUENCE | {"name": name, "embedding_dim": 16} for name in "st"]
     bands = [layout(range(count), Shard(1)) for count in (2, 4)]
-    raise InputError(*problems(plan_of(tables, bands, 4, target="torchrec")))
+    return plan_of(tables, bands, 4, target="torchrec")
 
 
 @pytest.mark.parametrize(
@@ -224,7 +226,15 @@ def sequences_in_bands():
             ),
             "mix sharding types",
         ),
-        (sequences_in_bands, "whose bands differ"),
+        (lambda: export(sequences_in_bands(), "torchrec"), "whose bands differ"),
+        (
+            lambda: planned(
+                wants(TABLE | {"pooling": "mean"}, layouts="row_wise"),
+                wants(OTHER, layouts="table_wise"),
+                target="torchrec",
+            ),
+            "would also divide the output",
+        ),
         (lambda: read_topology("h100").machine(hosts=0), "hosts must be from 1"),
         (lambda: HardwareProfile.preset("h1000"), "is not a preset"),
         (lambda: Cluster([HOST] * 5000), "at most 8,192 ranks"),
@@ -248,6 +258,12 @@ def sequences_in_bands():
 def test_a_bad_call(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_golden_plan_that_was_never_written(golden_plan, request, monkeypatch):
+    monkeypatch.setattr(request.config.option, "update_plans", False)
+    with pytest.raises(pytest.fail.Exception, match="To write it"):
+        golden_plan(planned(), "no/such/plan.json")
 
 
 def test_a_file_past_the_limit(monkeypatch):

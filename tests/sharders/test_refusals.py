@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import EntryPoint
+from unittest import mock
 
 import pytest
 import torch
@@ -31,10 +32,10 @@ from coshard_torch.serving.exporting import export_checkpoint
 from coshard_torch.sharding.inputs import BatchReader
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.commands import on_ranks
-from tests.support.devices import needs_torchrec
+from tests.support.devices import needs_interpreter, needs_torchrec
 from tests.support.layouts import layout, machine, plan_of
 from tests.support.models import SHAPES, TABLES, Model, bags_of, sharded
-from tests.support.ranks import run_ranks
+from tests.support.ranks import outcomes_of, run_ranks
 
 GPUS = coshard.Topology(2, "cuda")
 WHOLE = [layout([0]), layout([1])]
@@ -295,6 +296,12 @@ def bad_calls_in_a_job(group, folder):
         plan.plan["sparse"]["a"] = replace(plan.plan["sparse"]["a"], **fields)
         return plan
 
+    def load_dtensors_of_another_plan():
+        env = ShardingEnv.from_process_group(group.process_group)
+        env.output_dtensor = True
+        one, other = (shard(changed(layout=layout(ranks, Shard(0))), env) for ranks in ([0, 1], [1, 0]))
+        one.load_state_dict(other.state_dict())
+
     def load(value):
         model.module.sparse.states.write(0, 0, value)
 
@@ -328,6 +335,7 @@ def bad_calls_in_a_job(group, folder):
         ),
         "table 'a': expected a tensor": lambda: load("rows"),
         "table 'a': expected the shape": lambda: load(one),
+        "shards are those of another plan": load_dtensors_of_another_plan,
         "use ID_ONLY": lambda: model.init_torchrec_delta_tracker(DeltaTrackerConfig(TrackingMode.EMBEDDING)),
     }
     missed = {}
@@ -339,6 +347,17 @@ def bad_calls_in_a_job(group, folder):
                 {} if isinstance(error, coshard.CoshardError) and message in str(error) else {message: error}
             )
     return repr(missed)
+
+
+def with_faulty_triton(group):
+    with mock.patch("coshard_torch.engine.start_up._fault", return_value="it is wrong"):
+        sharded(Model(), [layout([0])] * 2, group, kernel="triton")
+
+
+@needs_interpreter
+def test_triton_by_name_must_pass_its_check():
+    (outcome,) = outcomes_of(1, with_faulty_triton, standin={"triton": True})
+    assert "failed its check on rank 0: it is wrong; pass kernel='auto'" in outcome.message
 
 
 def test_bad_calls_in_a_job(tmp_path):

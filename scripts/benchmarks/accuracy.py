@@ -32,7 +32,7 @@ SHRUNKEN = {
     "hugectr_7": (300_000, 1024),
     "sequences": (500_000, 256),
 }
-STEPS = 15
+STEPS, PASSES = 9, 3
 
 
 def varied_plans(workload, topology, world):
@@ -136,9 +136,14 @@ def main():
         f"predicted / measured {'MiB on each rank' if args.memory else 'ms'}: "
         "ours on our sharders | TorchRec's on its own"
     )
+    cases = list(cases_of(args, group))
+    # A busy moment on a shared machine lasts for many steps, so each plan is timed in several passes.
+    passes = [
+        [measure(plan, inputs) for _, plan, _, inputs in cases] for _ in range(1 if args.memory else PASSES)
+    ]
     ours, ours_on_stock_plans, theirs, planned = [], [], [], []
-    for name, plan, estimate, inputs in cases_of(args, group):
-        ours.append((plan.estimate.device_bytes if args.memory else plan.step_ms, measure(plan, inputs)))
+    for (name, plan, estimate, inputs), measured in zip(cases, np.median(passes, axis=0), strict=True):
+        ours.append((plan.estimate.device_bytes if args.memory else plan.step_ms, measured))
         planned += ours[-1:] * name.endswith("planned")
         if estimate:
             ours_on_stock_plans.append(ours[-1])

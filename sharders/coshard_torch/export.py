@@ -68,8 +68,8 @@ def export(
             read_workload(workload) if workload else None,
             progress,
         )
-    size = format_bytes(index["metadata"]["total_size"])
-    print(printable(f"wrote {output}: {len(index['tables']):,} tables, {size} in all"))
+    count, size = len(index["tables"]), format_bytes(index["metadata"]["total_size"])
+    print(printable(f"wrote {output}: {count:,} table{'s' * (count != 1)}, {size} in all"))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ def assert_refused(done, message):
     [
         ("w.json", '{"batch_size": ' + "9" * 5000 + "}", "too many digits"),
         ("w.yaml", "? [a]\n: 1", "a key must be a plain name"),
+        ("w.yaml", "name:\xa0shop\nbatch_size: 1", "replace the no-break space"),
         ("w.yaml", "<<: 5", "'<<' takes a mapping"),
         ("w.yaml", "a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, "nested deeper"),
         ("w.yaml", "batch_size: 1\nBatch Size: 2", "the key stands twice"),
@@ -285,6 +286,7 @@ LOG = b"click,user,price\n" + b"1,0,1.5\n0,1,2.5\n" * 5
             "",
             "log:9002: this line is not UTF-8",
         ),
+        (LOG.replace(b".5", b".5%"), "", "has text, such as '1.5%'"),
         (LOG, "--label clik", "did you mean 'click'"),
         (LOG, "--ids user --dense user", "two roles"),
         (LOG, "--ignore user", "no column looks like ids"),

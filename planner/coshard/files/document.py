@@ -111,7 +111,11 @@ def _parse_yaml(text: str, origin: str) -> Document:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InputError(f"{origin}:{mark.line + 1 if mark else 1}: not valid YAML: {problem}") from None
+        line = mark.line if mark else 0
+        # YAML notices a fault as late as the next line. The excerpt spells out what an editor hides.
+        excerpt = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])[:160]
+        hint = "; replace the no-break space (\\xa0) with a plain one" * ("\xa0" in excerpt)
+        raise InputError(f"{origin}:{line + 1}: not valid YAML: {problem}, near {excerpt!r}{hint}") from None
     return Document(origin, build(root, ()) if root else None, lines)
 
 

@@ -30,7 +30,7 @@ _DENSE_NAME = re.compile(
 )
 _TIME_NAME = re.compile(r"(.*_)?(timestamp|time_stamp|time|date|datetime|ts|timestamp_ms|(crea|upda)ted_at)")
 _TIME = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([T ].*)?|\d\d?[./]\d\d?[./]\d{4}( .*)?")
-_FRACTION = re.compile(r"[+-]?\d+\.\d+( .*)?$")
+_FRACTION = re.compile(r"[$€£¥]? ?[+-]?\d+\.\d+([\s%$€£¥].*)?$")
 _ROWS_LOOKED_AT = 10_000
 # A column gives the label away if an unrelated one would agree with it this rarely.
 _CHANCE = 1e-9
@@ -87,7 +87,9 @@ def find_roles(log: Log, overrides: Overrides) -> Roles:
             roles.ids[name] = _separator(column, log.types.get(name), overrides.separator)
         elif role == "dense" and numbers(column, name, log) is None:
             raise InputError(
-                f"{log.path}: the dense column {name!r} has text; mend it, or pass --ids or --ignore"
+                f"{log.path}: the dense column {name!r} has text, "
+                f"such as {_first_text(column, name, log)!r}; "
+                "mend it, or pass --ids or --ignore"
             )
         elif role == "dense":
             roles.dense.append(name)
@@ -143,7 +145,7 @@ def _guess(name: str, column: pa.Array, log: Log, separator: str | None) -> str:
     if separator and _separator(column, None, separator):
         return "id"
     if (parsed := numbers(column, name, log)) is None:
-        # Fractions with a stray word among them are a dense column with a fault, which is then reported.
+        # Fractions with a unit, or a stray word among them, are a dense column whose fault is then reported.
         return "dense" if 2 * sum(bool(_FRACTION.match(value)) for value in values) > len(values) else "id"
     is_whole = not pa.types.is_floating(column.type) and not re.search("[.,]", "".join(values))
     return "id" if is_whole and parsed.min() >= 0 and not _DENSE_NAME.fullmatch(word) else "dense"
@@ -181,6 +183,10 @@ def _separator(column: pa.Array, stated_type: str | None, stated: str | None) ->
     if stated_type == "token_seq":
         return " " if any(" " in value for value in values) else find_separator(values) or " "
     return None if stated else find_separator(values)
+
+
+def _first_text(column: pa.Array, name: str, log: Log) -> str:
+    return next((each[:40] for each in _values(column) if numbers(pa.array([each]), name, log) is None), "")
 
 
 def _values(column: pa.Array) -> list[str]:

@@ -1,5 +1,6 @@
 """The manual's commands and code run as they are printed, page by page, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
@@ -53,3 +54,11 @@ def test_what_a_page_shows_works(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", sorted(WORKLOADS.iterdir()), ids=os.path.basename)
 def test_the_example_workloads_load_and_name_their_source(path):
     assert Workload.load(path).source
+
+
+def test_the_readmes_plan_is_the_one_that_its_command_makes():
+    command, shown = re.search(
+        r"```sh\n(.*) -o plan.json\n```\n\n```json\n((?s:.*?))```", PAGES[0].read_text("utf-8")
+    ).groups()
+    plan = run_command(command.replace("examples/", f"{ROOT}/examples/").split()).stdout
+    assert json.loads(plan)["decisions"]["tables"] == json.loads(f"{{{shown}}}")

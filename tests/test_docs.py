@@ -11,7 +11,7 @@ import pytest
 
 from coshard import Workload
 from coshard.topology.files import read_topology
-from tests.support.commands import coshard, run, torchrun
+from tests.support.commands import coshard, on_ranks, run, torchrun
 from tests.support.recorded import ROOT, WORKLOADS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +21,7 @@ def run_command(words):
     if words[0] == "coshard":
         return coshard(*words[1:])
     assert words[:3] == ["torchrun", "--standalone", "--nproc-per-node"], words
-    return torchrun(words[3], *words[4:])
+    return on_ranks(int(words[3]), *words[5:]) if words[4] == "-m" else torchrun(words[3], *words[4:])
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_the_fixture_fails_with_the_diff_and_rewrites_with_the_flag(pytester):
                 golden_plan(coshard.make_plan(workload, "cpu"), "plan.json")
             """
         )
-        return pytester.runpytest_subprocess(*flags, timeout=120)
+        return pytester.runpytest(*flags)
 
     run_with(100).stdout.fnmatch_lines(["*--update-plans*", "*1 failed*"])
     run_with(100, "--update-plans").assert_outcomes(passed=1)

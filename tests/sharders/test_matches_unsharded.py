@@ -8,6 +8,7 @@ from coshard import Replicate, Shard
 from coshard_torch.training.comparison import compare
 from tests.support.layouts import layout, plan_of, random_layout, random_plan, random_table
 from tests.support.ranks import run_ranks
+from tests.support.seeds import quick_and_slow
 
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
 
@@ -26,11 +27,19 @@ def random_cases(group, local, seeds):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "local", "cases"),
-    [(1, 1, 16), (2, 2, 32), (2, 1, 8), (3, 3, 24), (4, 2, 32), (8, 4, 8), (8, 2, 4)],
+    ("world_size", "local", "seeds"),
+    [
+        *quick_and_slow(8, 16, 1, 1),
+        *quick_and_slow(16, 32, 2, 2),
+        *quick_and_slow(4, 8, 2, 1),
+        *quick_and_slow(8, 24, 3, 3),
+        *quick_and_slow(8, 32, 4, 2),
+        *quick_and_slow(2, 8, 8, 4),
+        *quick_and_slow(2, 4, 8, 2),
+    ],
 )
-def test_random_layouts(world_size, local, cases):
-    run_ranks(world_size, random_cases, local, range(cases), local=local)
+def test_random_layouts(world_size, local, seeds):
+    run_ranks(world_size, random_cases, local, seeds, local=local)
 
 
 GRID = [[0, 1], [2, 3]]

@@ -6,6 +6,7 @@ import random
 import re
 import sys
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -186,7 +187,9 @@ def one_step(group, plans, kernel):
     found = []
     for plan in plans:
         tables = Embeddings(list(plan.tables.values()), torch.device("meta"))
-        bags = shard(tables, tables, plan, group, lr=0.1, kernel=kernel).module.bags
+        # The back end's check at start-up has tests of its own, and is slow in Triton's interpreter.
+        with mock.patch("coshard_torch.engine.start_up._fault", return_value=None):
+            bags = shard(tables, tables, plan, group, lr=0.1, kernel=kernel).module.bags
         samples = GeneratedClicks(tables.tables, 0).samples(group.rank, 1)
         features, context = tables.batch(samples, group.device).features["bags"], bags.create_context()
         with standin.counting() as whole:

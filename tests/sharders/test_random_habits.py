@@ -20,6 +20,7 @@ from tests.support.habits import (
     write_into,
 )
 from tests.support.ranks import run_ranks
+from tests.support.seeds import quick_and_slow
 
 
 class Job:
@@ -117,6 +118,6 @@ def random_habits(group, seeds, folder):
             raise
 
 
-@pytest.mark.parametrize("seeds", [range(8), range(8, 16)], ids=str)
+@pytest.mark.parametrize("seeds", quick_and_slow(8, 16))
 def test_random_sequences_of_habits_agree_with_the_unsharded_model(seeds, tmp_path):
     run_ranks(4, random_habits, seeds, tmp_path, local=2)

@@ -14,6 +14,7 @@ from tests.support.layouts import layout, plan_of, random_layout, random_mesh, r
 from tests.support.models import TABLES, Model, assert_same_weights, sharded, train, whole
 from tests.support.ranks import run_ranks
 from tests.support.recorded import RESHAPE_CASES, SHARD_CASES, placements_of
+from tests.support.seeds import quick_and_slow
 
 OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -89,9 +90,9 @@ def everything_of(model, group):
     return {key: whole(value, group) for key, value in values.items()}
 
 
-def live_reshards(group):
+def live_reshards(group, seeds):
     warnings.simplefilter("ignore")
-    for seed in range(24):
+    for seed in seeds:
         rng, optimizer = random.Random(seed), list(OPTIMIZERS)[seed % 4]
         old, new = (
             plan_of(TABLES, [random_layout(rng, t, 4) for t in TABLES], 4, 2, optimizer=optimizer)
@@ -123,8 +124,9 @@ def live_reshards(group):
             )
 
 
-def test_a_live_reshard_keeps_every_value_and_sends_the_diffs_moved_bytes():
-    run_ranks(4, live_reshards, local=2, metered=True)
+@pytest.mark.parametrize("seeds", quick_and_slow(8, 24))
+def test_a_live_reshard_keeps_every_value_and_sends_the_diffs_moved_bytes(seeds):
+    run_ranks(4, live_reshards, seeds, local=2, metered=True)
 
 
 def accumulators(group):

@@ -19,6 +19,7 @@ from coshard import InputError, Replicate, Shard
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import TABLES, Model, assert_same_weights, bags_of, loss_of, sharded, train, whole
 from tests.support.ranks import outcomes_of, run_ranks
+from tests.support.seeds import quick_and_slow
 
 SPLIT = [layout([0, 1], Shard(0, split_factor=3), exchange="unique"), layout([0, 1], Replicate())]
 
@@ -92,8 +93,8 @@ class Pipelined(torch.nn.Module):
         return loss, loss.detach()
 
 
-def under_the_pipeline(group):
-    for seed in range(12):
+def under_the_pipeline(group, seeds):
+    for seed in seeds:
         sequences, kernel = seed % 2 == 1, ["auto", "torch"][seed // 2 % 2]
         optimizer, arguments = [(torch.optim.SGD, {}), (torch.optim.Adagrad, {"eps": 1e-3})][seed // 4 % 2]
         if not sequences and seed % 3 == 0:
@@ -120,8 +121,9 @@ def under_the_pipeline(group):
         assert_same_weights(model, reference, group)
 
 
-def test_random_layouts_under_torchrecs_pipeline():
-    run_ranks(4, under_the_pipeline, local=2)
+@pytest.mark.parametrize("seeds", quick_and_slow(6, 12))
+def test_random_layouts_under_torchrecs_pipeline(seeds):
+    run_ranks(4, under_the_pipeline, seeds, local=2)
 
 
 def schedules_and_evaluation(group):

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,7 +23,9 @@ EVERYONE, HOSTS = range(8), [[0, 1, 2, 3], [4, 5, 6, 7]]
 def stepper(plan, group):
     tables, size = list(plan.tables.values()), plan.workload.batch_size
     embeddings = Embeddings(tables, torch.device("meta"))
-    model = shard(embeddings, embeddings, plan, group, lr=0.1)
+    # Traffic does not depend on the weights, and drawing a million rows takes longer than the step.
+    with mock.patch("coshard_torch.sharding.tables.fill_uniform"):
+        model = shard(embeddings, embeddings, plan, group, lr=0.1)
     features = embeddings.batch(
         GeneratedClicks(tables, 0).samples(group.rank * size, size), group.device
     ).features

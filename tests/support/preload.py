@@ -2,12 +2,19 @@
 
 import gc
 import logging
+import os
 
+# A rank imports its test's module, and through it these.
+import hypothesis  # noqa: F401
+import pytest  # noqa: F401
 import torch
+import torch.distributed.checkpoint._fsspec_filesystem
 
 import coshard
 import coshard_torch.training.comparison
 import coshard_torch.training.loop  # noqa: F401
+import tests.support.habits
+import tests.support.standin  # noqa: F401
 from coshard_torch.backends.numba import NUMBA
 from coshard_torch.engine.trial import run_trial
 from tests.support.cases import random_case
@@ -22,3 +29,8 @@ coshard.make_plan(
 )
 # Otherwise each rank would scan all that was imported whenever it collects garbage, and copy its pages.
 gc.freeze()
+gc.set_threshold(20_000)
+# gloo's network thread spins while the rank's own thread holds a lock. This keeps it from taking the core
+# away from that thread, where ranks outnumber the cores.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -86,7 +86,7 @@ def stock_plan_of_every_layout(table, world_size, local, device, **settings):
         pytest.param(
             {"embedding_dim": 8, "pooling_factors": [0.4]},
             "sgd",
-            marks=needs_torchrec((1, 6), "prices empty bags as full ones"),
+            marks=needs_torchrec((1, 7), "prices empty bags as full ones"),
         ),
         ({"embedding_dim": 16, "weighted": True, "pooling_factors": [3]}, "adam"),
         ({"embedding_dim": 64, "data_type": "fp16"}, "sgd"),

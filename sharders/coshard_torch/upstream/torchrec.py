@@ -7,6 +7,7 @@ from torchrec.distributed import comm, comm_ops, types
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder, BaseQuantEmbeddingSharder
 from torchrec.distributed.model_tracker import model_delta_tracker
+from torchrec.distributed.planner import shard_estimators
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopologyData, Topology
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
@@ -57,9 +58,9 @@ class Enumerator(EmbeddingEnumerator):
 def unasked_storage(sharder: Any, weight: Any, device: str, kernel: str) -> dict[str, int]:
     """The bytes by which a sharder's own `storage_usage` exceeds what TorchRec's estimator counts for it.
 
-    The estimator of newer releases no longer calls that method.
+    From TorchRec 1.7 on, the estimator calls `compute_storage_usage` in place of that method.
     """
-    if not hasattr(types, "compute_storage_usage"):
+    if not hasattr(shard_estimators, "compute_storage_usage"):
         return {}
     kinds = (BaseQuantEmbeddingSharder, BaseEmbeddingSharder, types.ModuleSharder)
     base = next(kind for kind in kinds if isinstance(sharder, kind))

@@ -99,7 +99,8 @@ def test_flags_override_the_roles(clean):
         (b"click,user\n7,a\n", "a label is 0 or 1"),
         (b"click,u,price\n1,a,1.5\n0,b,2.5\n1,c,#DIV/0!\n", "'price' has text"),
         (b"click,a,A\n1,x,y\n", "two columns"),
-        (gzip.compress(b"click,user\n" + b"1,a\n" * 9999)[:60], "cannot read it"),
+        # The bytes are part of the test's name, on which pytest's workers must agree.
+        (gzip.compress(b"click,user\n" + b"1,a\n" * 9999, mtime=0)[:60], "cannot read it"),
         (b"PAR1 and then nothing", "cannot read it"),
     ],
 )

@@ -5,7 +5,6 @@ import logging
 import os
 
 # A rank imports its test's module, and through it these.
-import hypothesis  # noqa: F401
 import pytest  # noqa: F401
 import torch
 import torch.distributed.checkpoint._fsspec_filesystem

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from coshard_torch.checkpoint.api import load_checkpoint, save_checkpoint
+    from coshard_torch.checkpoint.restoring import load_checkpoint
+    from coshard_torch.checkpoint.saving import save_checkpoint
     from coshard_torch.engine.faults import IdOutOfRangeError
     from coshard_torch.planning.collections import workload_of
     from coshard_torch.planning.conversion import import_plan, sharding_plan
@@ -27,7 +28,8 @@ __all__ = [
 
 # Names load on first use, so that the primitives and the calibration work without torchrec.
 _MODULES = {
-    "checkpoint.api": ("load_checkpoint", "save_checkpoint"),
+    "checkpoint.restoring": ("load_checkpoint",),
+    "checkpoint.saving": ("save_checkpoint",),
     "engine.faults": ("IdOutOfRangeError",),
     "planning.collections": ("workload_of",),
     "planning.conversion": ("import_plan", "sharding_plan"),

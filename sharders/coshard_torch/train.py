@@ -1,6 +1,7 @@
 """Trains a DLRM from a plan or a workload: `torchrun ... -m coshard_torch.train`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +24,6 @@ from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
 from coshard_torch.planning.machines import machine_of
-from coshard_torch.serving.exporting import id_records
 from coshard_torch.training import job
 from coshard_torch.training.clicks import ClickSource, GeneratedClicks
 from coshard_torch.training.loop import Schedule, Trainer
@@ -91,13 +91,11 @@ def train(
         chosen, source = together(group, prepare)
         if group.rank == 0:
             say(title(chosen))
-        renamed, records = with_module_names(chosen), id_records(chosen.workload) if data else {}
-        ids = {
-            new: records[old]
-            for old, new in zip(chosen.tables, renamed.tables, strict=True)
-            if old in records
-        }
-        schedule = Schedule(steps, lr, seed, checkpoint, checkpoint_every, grow, ids)
+        renamed = with_module_names(chosen)
+        schedule = Schedule(steps, lr, seed, checkpoint, checkpoint_every, grow)
+        if data and chosen.workload.data:
+            rules = zip(renamed.tables, chosen.workload.row_rules.values(), strict=True)
+            schedule = replace(schedule, row_rules=dict(rules), dense_columns=chosen.workload.data.dense)
         result = Trainer(renamed, source, group, schedule).run()
         if group.rank == 0:
             print(*map(printable, result), sep="\n")

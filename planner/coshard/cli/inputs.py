@@ -66,38 +66,52 @@ def profile(
         list[Path], Argument(metavar="DATA...", help="CSV, TSV, Criteo or Parquet logs; may be gzipped.")
     ],
     output: OutputFile = None,
+    start_from: Annotated[
+        Path | None,
+        Option(
+            "--from", metavar="OLD", help="A model's earlier workload. Every id keeps the row it has there."
+        ),
+    ] = None,
     label: Annotated[str | None, Option(metavar="COLUMN", help="The label.")] = None,
     ids: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Take these as ids: a,b,c.")] = None,
     dense: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Take these as dense values.")] = None,
     ignore: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Leave these out.")] = None,
     list_separator: Annotated[str | None, Option(metavar="TEXT", help="Between the ids of one cell.")] = None,
-    dim: Annotated[int, Option(min=1, help="Every table's embedding_dim.")] = 16,
+    dim: Annotated[int | None, Option(min=1, help="Every table's embedding_dim. [default: 16]")] = None,
     rows_per_id: Annotated[
         float, Option(min=0.001, max=1000, help="Rows for each hashed id; more collide less.")
     ] = 1,
-    batch_size: Annotated[int, Option(min=1, help="Samples a step on each rank.")] = 512,
-    optimizer: Annotated[str, Option(help="sgd, adagrad, rowwise_adagrad or adam.")] = "adagrad",
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Samples a step on each rank. [default: 512]")
+    ] = None,
+    optimizer: Annotated[
+        str | None, Option(help="sgd, adagrad, rowwise_adagrad or adam. [default: adagrad]")
+    ] = None,
 ) -> None:
     """Measure click logs, and write their workload."""
     from coshard.files.document import Document
     from coshard.files.schema import validate
-    from coshard.profile.profiler import profile_logs
+    from coshard.profile.continuing import Earlier
+    from coshard.profile.profiler import DEFAULT_SETTINGS, profile_logs
     from coshard.profile.roles import Overrides
     from coshard.report.blocks import for_terminal
     from coshard.report.views import profile_view
     from coshard.workload.model import Workload
 
     refuse_to_overwrite(output, *data)
-    settings = {"batch_size": batch_size, "optimizer": optimizer}
+    flags = {"batch_size": batch_size, "optimizer": optimizer}
+    settings = {name: value for name, value in flags.items() if value is not None}
     # Before the long read, so that a mistyped flag costs nothing.
-    sample = {"name": "--dim", "num_embeddings": 1, "embedding_dim": dim}
-    validate(Workload, Document("the flags", {**settings, "tables": [sample]}))
+    sample = {"name": "--dim", "num_embeddings": 1, "embedding_dim": dim or 1}
+    validate(Workload, Document("the flags", {**DEFAULT_SETTINGS, **settings, "tables": [sample]}))
+    earlier = Earlier(start_from) if start_from else None
     listed = ([name for names in flag or [] for name in names.split(",")] for flag in (ids, dense, ignore))
     with progress_line() as progress:
         found = profile_logs(
             data,
             Overrides(label, list_separator or None, *listed),
             lambda rows, done: progress(f"read {rows:,} rows ({done:.0%})"),
+            earlier,
         )
     workload = found.workload(dim, rows_per_id, **settings)
     emit(workload.to_json(), output)

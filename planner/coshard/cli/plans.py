@@ -162,6 +162,7 @@ def diff(
     from coshard.report.blocks import for_markdown
     from coshard.report.views import diff_view
     from coshard.review.diff import diff_plans
+    from coshard.workload.log_schema import KEEP_ROWS
 
     if as_json and markdown:
         raise InputError("give --json or --markdown, not both")
@@ -175,6 +176,8 @@ def diff(
     else:
         show_blocks(diff_view(found))
     exceeded = []
+    if found.rehashed_tables:
+        exceeded.append(f"the ids of table {found.rehashed_tables[0]!r} land on other rows; {KEEP_ROWS}")
     if slowdown_limit is not None and found.slowdown_percent > slowdown_limit:
         exceeded.append(
             f"the step is {found.slowdown_percent:.2f}% slower, over --max-slowdown {max_slowdown}"

@@ -16,12 +16,15 @@ from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.profile.cells import filled_batches, id_bags, labels, row_numbers
+from coshard.profile.continuing import Earlier
 from coshard.profile.counting import ROW_EDGES, ColumnCounter
 from coshard.profile.hashing import HASH_VERSION, hash_strings, hashed_rows
 from coshard.profile.logs import Log
 from coshard.profile.roles import Overrides, Roles, find_roles
 from coshard.workload.model import Workload
 
+DEFAULT_SETTINGS = {"batch_size": 512, "optimizer": "adagrad"}
+_DEFAULT_DIM = 16
 # Whole-number ids are taken as row numbers if that leaves at most this many rows for each id seen.
 _ROWS_PER_NUMBERED_ID = 4
 # Salts are tried until they have cost this many hashes, to spare small tables their collisions.
@@ -40,19 +43,22 @@ class Profile:
     logs: Sequence[Path]
     # The lines of text files that are no sample, by reason.
     other_lines: Counter[str]
+    earlier: Earlier | None = None
 
-    def workload(self, embedding_dim: int, rows_per_id: float, **settings: Any) -> Workload:
-        tables, columns = [], {}
+    def workload(self, embedding_dim: int | None, rows_per_id: float, **settings: Any) -> Workload:
+        """What is not given is as in the earlier workload, or else the default."""
+        earlier = self.earlier.workload.to_data() if self.earlier else {}
+        tables = {table["name"]: table for table in earlier.get("tables", ())}
+        for dropped in set(self.earlier.rules if self.earlier else ()) - set(self.counters):
+            del tables[dropped]
+        columns = {}
         for name, counter in self.counters.items():
-            rows, salt = _size(counter, rows_per_id)
-            table = {"name": name, "num_embeddings": rows, "embedding_dim": embedding_dim}
-            tables.append(
-                table
-                | {
-                    "pooling_factors": [_rounded(counter.ids / self.samples)],
-                    "access": _access(counter, rows, salt),
-                }
-            )
+            rows, salt = self._size(name, rows_per_id)
+            table = tables.setdefault(name, {"name": name, "embedding_dim": _DEFAULT_DIM})
+            table["num_embeddings"] = rows
+            table["embedding_dim"] = embedding_dim or table["embedding_dim"]
+            table["pooling_factors"] = [_rounded(counter.ids / self.samples)]
+            table["access"] = _access(counter, rows, salt)
             columns[name] = {"distinct": counter.distinct, "salt": salt, "separator": self.roles.ids[name]}
         data = {
             "hash_version": HASH_VERSION,
@@ -61,18 +67,27 @@ class Profile:
             "dense": self.roles.dense,
             "ids": columns,
         }
-        stem = self.logs[0].name.split(".")[0] or None
-        return validate(
-            Workload, Document("the profile", {"name": stem, **settings, "data": data, "tables": tables})
-        )
+        if "batch_size" in settings:
+            earlier.pop("global_batch_size", None)
+        defaults = earlier or {"name": self.logs[0].name.split(".")[0] or None, **DEFAULT_SETTINGS}
+        described = defaults | settings | {"data": data, "tables": list(tables.values())}
+        return validate(Workload, Document("the profile", described))
+
+    def _size(self, name: str, rows_per_id: float) -> tuple[int, int | None]:
+        if self.earlier and (rule := self.earlier.rules.get(name)):
+            return self.earlier.rows_of(rule, self.counters[name]), rule.salt
+        return _first_size(self.counters[name], rows_per_id)
 
 
 def profile_logs(
-    paths: Sequence[Path], overrides: Overrides, progress: Callable[[int, float], None]
+    paths: Sequence[Path],
+    overrides: Overrides,
+    progress: Callable[[int, float], None],
+    earlier: Earlier | None = None,
 ) -> Profile:
     """`progress` gets the samples read so far, and the fraction of the logs."""
     logs = [Log(path) for path in paths]
-    roles = find_roles(logs[0], overrides)
+    roles = earlier.roles(logs[0], overrides) if earlier else find_roles(logs[0], overrides)
     # Without a label, only the dense columns tell a row that has no ids from an empty one.
     names = [*filter(None, [roles.label]), *roles.ids, *([] if roles.label else roles.dense)]
     for log in logs:
@@ -101,10 +116,10 @@ def profile_logs(
             f"{paths[0]}: every column of ids is different in every row; name those to keep with --ids"
         )
     other_lines = sum((log.text.other_lines for log in logs if log.text), Counter[str]())
-    return Profile(roles, counters, samples, clicks, paths, other_lines)
+    return Profile(roles, counters, samples, clicks, paths, other_lines, earlier)
 
 
-def _size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | None]:
+def _first_size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | None]:
     """The table's rows, and the salt of its hash, if it needs one."""
     if (
         counter.below_edges is not None

@@ -259,7 +259,8 @@ def profile_view(profile: Profile, workload: Workload) -> Iterator[Passage]:
     yield Line(f"dense: {', '.join(roles.dense) or 'none'}")
     yield Line(f"ignored: {', '.join(f'{name} ({why})' for name, why in roles.ignored.items()) or 'none'}")
     rows = []
-    for table, (name, counter) in zip(workload.tables, profile.counters.items(), strict=True):
+    for name, counter in profile.counters.items():
+        table = workload.resolved_tables[name]
         is_hashed = workload.data is not None and workload.data.ids[name].salt is not None
         figures = f"{'' if counter.is_exact else '~'}{counter.distinct:,}", f"{table.pooling_factors[0]:g}"
         reading = "hashed" if is_hashed else "row numbers"

@@ -15,7 +15,7 @@ from coshard.schedule.transfers import moved_bytes
 from coshard.targets.stated import chosen_option
 from coshard.workload.table import Table
 
-Change = Literal["added", "removed", "grown", "shrunk", "moved", "kernel", "exchange"]
+Change = Literal["added", "removed", "rehashed", "grown", "shrunk", "moved", "kernel", "exchange"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Diff:
     @property
     def changed_tables(self) -> list[str]:
         return [change.name for change in self.tables]
+
+    @property
+    def rehashed_tables(self) -> list[str]:
+        """Those whose ids land on other rows, so that the old plan's checkpoints do not load."""
+        return [change.name for change in self.tables if change.change == "rehashed"]
 
     @property
     def moved_bytes(self) -> int:
@@ -123,17 +128,25 @@ def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
     else:
         before, after, was, now = old.tables[name], new.tables[name], old.layouts[name], new.layouts[name]
         moved = moved_bytes(before, was, after, now)
-        if before.shape != after.shape:
+        if _rehashing(old, new, name):
+            change = "rehashed"
+        elif before.shape != after.shape:
             change = "grown" if after.shape > before.shape else "shrunk"
         elif moved or not same_place(was, now, after.shape):
             change = "moved"
-        elif _kernel(before, was) != _kernel(after, now):
+        elif (_kernel(before, was), before.kernel_options) != (_kernel(after, now), after.kernel_options):
             change = "kernel"
         elif (was.exchange, was.reduction) != (now.exchange, now.reduction):
             change = "exchange"
         else:
             return None
     return TableChange(name, change, _summary(old, name), _summary(new, name), moved)
+
+
+def _rehashing(old: Plan, new: Plan, name: str) -> str | None:
+    before = old.workload.row_rules.get(name)
+    after = new.workload.row_rules.get(name)
+    return before.change_to(after) if before and after else None
 
 
 def _kernel(table: Table, layout: Layout) -> str | None:
@@ -171,6 +184,10 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def _option(value: object) -> str:
+    return "the default" if value is None else str(value).lower()
+
+
 def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
     if old.exchange_dtype != new.exchange_dtype:
         yield f"vectors are exchanged as {new.exchange_dtype}, not {old.exchange_dtype}"
@@ -181,6 +198,12 @@ def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
         yield "the tables are " + ("served, not trained" if new.workload.inference else "trained, not served")
     for name in (name for name in new.tables if name in old.tables):
         was, now = old.tables[name], new.tables[name]
+        if how := _rehashing(old, new, name):
+            yield f"{name}: ids land on other rows, so what was trained is lost ({how})"
+        for field in ("output_dtype", "stochastic_rounding", "cache_precision"):
+            had_option, has_option = (getattr(table.kernel_options, field) for table in (was, now))
+            if had_option != has_option:
+                yield f"{name}: {field} is {_option(has_option)}, not {_option(had_option)}"
         for field in ("optimizer", "data_type", "pooling")[differs_in_use:]:
             if getattr(was, field) != getattr(now, field):
                 yield f"{name}: {field} is {getattr(now, field)}, not {getattr(was, field)}"

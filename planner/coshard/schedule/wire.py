@@ -38,6 +38,10 @@ class Signal(IntFlag):
     WROTE_COPIES = 16  # Someone may have written into replicated tiles, so the copies must be made equal.
 
 
+# The flags' word has, from this bit on, a checksum of the tables that the reader has frozen or thawed.
+FREEZING_BIT = 16
+
+
 def narrowest(largest: int) -> int:
     """The bytes of the narrowest of uint8, int16, int32 and int64 that holds `largest`."""
     return 1 if largest < 2**8 else 2 if largest < 2**15 else 4 if largest < 2**31 else 8

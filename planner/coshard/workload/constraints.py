@@ -47,6 +47,11 @@ class Constraints(Model):
         | None
     ) = None
 
+    @property
+    def ask_for_column_splits(self) -> bool:
+        named = {"column_wise", "table_column_wise", "grid"} & set(self.layouts or ())
+        return bool(self.column_splits or self.band_widths or named)
+
     def overlaid(self, other: Constraints) -> Constraints:
         """These constraints, with each one that `other` states put in its place."""
         stated = {name: getattr(other, name) for name in Constraints.model_fields}

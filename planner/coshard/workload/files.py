@@ -30,7 +30,7 @@ _FRACTIONAL = ("pooling_factors", "bags_per_sample", "zipf", "host_cache", "rese
 _TABLE_COLUMNS = [
     name
     for name in Table.model_fields
-    if name not in ("access", "constraints", "inference", "options", "tower")
+    if name not in ("access", "constraints", "inference", "kernel_options", "options", "tower")
 ]
 _COLUMNS = [*_TABLE_COLUMNS, *Constraints.model_fields, "zipf", *_SETTINGS]
 _IGNORED = "ignored"

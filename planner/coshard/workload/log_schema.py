@@ -25,3 +25,28 @@ class LogSchema(Model):
     label: Name | None = None
     dense: Annotated[tuple[Name, ...], Listed] = ()
     ids: dict[str, IdColumn]
+
+
+class RowRule(Model):
+    """How a column's raw ids become a table's rows. Trained rows mean nothing under another rule."""
+
+    column: str
+    hash_version: int
+    salt: int | None = None
+    separator: str | None = None
+    rows: int
+
+    def change_to(self, new: "RowRule") -> str | None:
+        """What gives some id another row under `new`. Row numbers keep theirs when a table grows."""
+        if self.salt is None and new.salt is not None:
+            return "its ids were row numbers, and are now hashed"
+        if self.salt is not None and new.salt is None:
+            return "its ids were hashed, and are now row numbers"
+        names = ["separator"] if self.salt is None else ["rows", "salt", "hash_version", "separator"]
+        for name in names:
+            if getattr(self, name) != getattr(new, name):
+                return f"its ids' rule has {name} {getattr(new, name)!r}, and had {getattr(self, name)!r}"
+        return None
+
+
+KEEP_ROWS = "profile again with --from and the workload that it was trained from"

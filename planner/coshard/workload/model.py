@@ -29,7 +29,7 @@ from coshard.files.schema import (
 from coshard.files.text import StrPath, write_text
 from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.files import workload_document
-from coshard.workload.log_schema import LogSchema
+from coshard.workload.log_schema import LogSchema, RowRule
 from coshard.workload.table import OptimizerField, Table
 
 ExchangeDtype = Literal["fp32", "fp16", "bf16"]
@@ -104,6 +104,23 @@ class Workload(Model):
     def replace(self, **changes: Any) -> Workload:
         """A checked copy with other values for some fields."""
         return Workload(**{name: getattr(self, name) for name in Workload.model_fields} | changes)
+
+    @cached_property
+    def row_rules(self) -> dict[str, RowRule]:
+        """For each table that was profiled."""
+        if (schema := self.data) is None:
+            return {}
+        return {
+            table.name: RowRule(
+                column=table.name,
+                hash_version=schema.hash_version,
+                salt=schema.ids[table.name].salt,
+                separator=schema.ids[table.name].separator,
+                rows=table.num_embeddings,
+            )
+            for table in self.tables
+            if table.name in schema.ids
+        }
 
     def local_batch_size(self, world_size: int) -> int:
         return self.batch_size or -(-(self.global_batch_size or 1) // world_size)

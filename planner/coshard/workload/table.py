@@ -22,6 +22,7 @@ from coshard.files.schema import (
 from coshard.placement.layout import TableShape
 from coshard.workload.access import Access
 from coshard.workload.constraints import Constraints
+from coshard.workload.kernel_options import KernelOptions
 from coshard.workload.stated import StatedOption
 
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
@@ -73,6 +74,7 @@ class Table(Model):
         default=False,
         description="with dense_kernel: as in TorchRec, an optimizer applied in backward is ignored",
     )
+    kernel_options: KernelOptions = KernelOptions()
     target: TargetField | None = Field(default=None, description="if it is not the plan's")
     module: str | None = Field(
         default=None, description="the path of the table's collection within the model"
@@ -135,13 +137,9 @@ class Table(Model):
     @property
     def may_split_columns(self) -> bool:
         """Each band keeps its own row-wise Adagrad accumulator, so under it a split has to be asked for."""
-        wanted = self.constraints
-        if wanted.band_widths:
-            return True
-        if wanted.column_splits is not None:
-            return wanted.column_splits
-        asked = {"column_wise", "table_column_wise", "grid"} & set(wanted.layouts or ())
-        return self.optimizer != "rowwise_adagrad" or bool(asked)
+        if self.constraints.column_splits is not None and not self.constraints.band_widths:
+            return self.constraints.column_splits
+        return self.optimizer != "rowwise_adagrad" or self.constraints.ask_for_column_splits
 
     @property
     def grown_bytes(self) -> int:

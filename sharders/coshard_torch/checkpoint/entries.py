@@ -2,35 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, state_key, table_name
+from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.comm.group import Group
 from coshard_torch.sharding.optimizer import LiveState
 from coshard_torch.upstream.torch import ShardedTensor, ShardMetadata, make_sharded_tensor, tree_map_only
+from coshard_torch.upstream.torchrec import stock_kernel_of
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`value` is saved, or filled in place and then handed to `commit`. `table` is its weights' key."""
+    """`value` is saved. A load fills it in place, or reads a new one, and hands that to `commit`.
+
+    `table` is the key of the weights, if it belongs to a table. `state` says whose it is, if an optimizer's.
+    """
 
     value: Any
     table: str | None = None
-    commit: Callable[[Any], None] | None = None
+    commit: Callable[[Any], object] | None = None
+    state: ParameterState | None = None
+    is_trained: bool = True
 
 
-def model_entries(state_dict: dict[str, Any]) -> dict[str, Entry]:
+def model_entries(
+    state_dict: dict[str, Any], tables: Container[str], parameters: Container[str]
+) -> dict[str, Entry]:
     return {
-        MODEL + key: Entry(value, MODEL + key if table_name(key) else None)
+        MODEL + key: Entry(
+            value,
+            table=MODEL + key if MODEL + key in tables else None,
+            commit=partial(state_dict.__setitem__, key),
+            is_trained=MODEL + key in tables or key in parameters,
+        )
         for key, value in state_dict.items()
     }
+
+
+def local_tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, DTensor):
+        yield from local_tensors(value.to_local())
+    elif hasattr(value, "local_shards"):
+        yield from (getattr(shard, "tensor", shard) for shard in value.local_shards())
+    elif isinstance(value, Tensor):
+        yield value
 
 
 def on_every_rank(entries: dict[str, Entry], group: Group) -> dict[str, Entry]:
@@ -59,29 +82,38 @@ def on_every_rank(entries: dict[str, Entry], group: Group) -> dict[str, Entry]:
 
 def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """torch makes most state at the first step, so a load may have to add it."""
-    table = MODEL + state.name if table_name(state.name) else None
-    in_group = {IN_GROUP + name: state.group[name] for name in state.state_in_group()}
+    table = MODEL + state.name if state.table else None
+    in_group = {IN_GROUP + name: group[name] for name, group in state.group_state().items()}
     live = {name: value for name, value in (state.live | in_group).items() if value is not None}
+    if (kernel := stock_kernel_of(state.optimizer)) and "adam" in state.kind:
+        live["step"] = LiveState(kernel.iter[0].clone, partial(_set_count, kernel))
     for name, value in (not_yet_made | live).items():
         if isinstance(value, LiveState):
-            entry = Entry(value.state_dict(), table, value.load_state_dict)
+            entry = Entry(value.state_dict(), table, value.load_state_dict, state)
         else:
             is_column = (
                 table
                 and type(value) is Tensor
                 and value.shape == (len(state.parameter), 1) != state.parameter.shape
             )
-            entry = Entry(value[:, 0] if is_column else value, table, partial(_commit, state, name, value))
-        yield state_key(state.name, name), entry
+            entry = Entry(
+                value[:, 0] if is_column else value, table, partial(_commit, state, name, value), state
+            )
+        yield state_key(state.name, state.table, name), entry
+
+
+def _set_count(kernel: Any, count: Any) -> None:
+    """fbgemm counts Adam's steps on the device, and again on the host."""
+    kernel.iter.fill_(int(count))
+    kernel.iter_cpu.fill_(int(count))
 
 
 def _commit(state: ParameterState, name: str, filled: Any, loaded: Any) -> None:
-    """A tensor was filled in place. Anything else was loaded anew, with its tensors on the saver's device."""
+    """A tensor was filled in place. Anything else was read anew, with its tensors on the CPU."""
     if not isinstance(filled, Tensor):
-        filled = tree_map_only(
-            Tensor, lambda tensor: tensor if tensor.is_cpu else tensor.to(state.parameter.device), loaded
-        )
+        filled = tree_map_only(Tensor, lambda tensor: tensor.to(state.parameter.device), loaded)
     if name.startswith(IN_GROUP):
-        state.group[name.removeprefix(IN_GROUP)] = filled
+        key = name.removeprefix(IN_GROUP)
+        state.group_state().get(key, state.group)[key] = filled
     else:
         state.optimizer.state.setdefault(state.parameter, {})[name] = filled

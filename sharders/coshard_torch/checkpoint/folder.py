@@ -2,53 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shutil
 import uuid
-import zlib
+from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
 
 from coshard.errors import InputError
-from coshard.files.document import format_json, read_document
-from coshard.files.schema import Model, validate
-from coshard.files.text import write_text
+from coshard_torch.checkpoint.manifest import MANIFEST, FileRecord, Manifest
+from coshard_torch.checkpoint.unpickling import TORCH_METADATA
 
-MANIFEST = "coshard.json"
-TORCH_METADATA = ".metadata"
 # A draft is named for the number that it is to get, and for its job: ".coshard-saving-7-1f3a...".
 _DRAFT = re.compile(r"\.coshard-saving(?:-(\d+)-\w+)?")
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
-_READ_BYTES = 16 * 1024**2
-# For each folder, the newest number that this process has saved there, or found when it loaded.
-_newest_seen: dict[Path, int] = {}
-
-
-class FileRecord(Model):
-    size: int
-    crc32: int
-
-
-class Manifest(Model):
-    format_version = 1
-
-    format: Literal["coshard-checkpoint"]
-    version: int
-    step: Annotated[int, Field(ge=0)]
-    extra: dict[str, Any]
-    files: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FileRecord]
-    output_order: dict[str, list[str]] = Field(
-        default={}, description="by the path of each collection of bags"
-    )
-
-    @classmethod
-    def read(cls, checkpoint: Path) -> Manifest:
-        return validate(cls, read_document(checkpoint / MANIFEST))
+# The checkpoints that this process has saved, or has found in a folder that it resumed from.
+_own: set[tuple[Path, FileRecord | None]] = set()
 
 
 def numbered(folder: Path) -> list[Path]:
@@ -66,11 +37,23 @@ def newest_checkpoint(path: Path) -> Path | None:
         if is_like_one or _NUMBERED.fullmatch(path.name):
             there = f"{path.parent} has {', '.join(others)}" if others else "check the path"
             raise InputError(f"{path}: there is no such checkpoint, and it may have been pruned; {there}")
-    if found is not None and _NUMBERED.fullmatch(found.name):
-        if not (found / MANIFEST).is_file():
-            raise InputError(f"{found}: {MANIFEST} is missing; {remedy(found)}")
-        _newest_seen[found.parent.resolve()] = _newest(found.parent)
+    if found is not None and _NUMBERED.fullmatch(found.name) and not (found / MANIFEST).is_file():
+        raise InputError(f"{found}: {MANIFEST} is missing; {remedy(found)}")
     return found
+
+
+def adopt(checkpoints: Iterable[Path]) -> None:
+    """Lets this process save after these checkpoints, and in time prune them."""
+    _own.update(map(_identity, checkpoints))
+
+
+def last_finite(folder: Path) -> Path | None:
+    """The newest checkpoint whose parameters are known to be finite."""
+    for checkpoint in reversed(numbered(folder)):
+        manifest = _readable_manifest(checkpoint)
+        if manifest and manifest.not_finite is not None and not manifest.diverged_parameters:
+            return checkpoint
+    return None
 
 
 def require_room(folder: Path) -> None:
@@ -81,104 +64,44 @@ def require_room(folder: Path) -> None:
 
 
 def begin(folder: Path) -> str:
-    """Makes a draft that is this job's alone, and gives its name."""
+    """Makes a draft that is this job's alone, and gives its name. Drafts of killed saves make room for it."""
     require_room(folder)
-    if _newest(folder) > _newest_seen.get(folder.resolve(), math.inf):
+    if (found := numbered(folder)) and _identity(found[-1]) not in _own:
         raise _another_job(folder)
-    draft = folder / f".coshard-saving-{_newest(folder) + 1}-{uuid.uuid4().hex}"
+    _discard(entry for entry in _entries(folder) if _DRAFT.fullmatch(entry.name))
+    draft = _new_draft(folder, _newest(folder) + 1)
     draft.mkdir(parents=True)
+    (draft / MANIFEST).touch()
     return draft.name
 
 
 def commit(draft: Path, manifest: Manifest, keep: int) -> str:
-    folder, number = draft.parent, _number_of_draft(draft)
-    older = numbered(folder)
-    write_text(draft / MANIFEST, format_json(manifest.model_dump(mode="json"), depth=2) + "\n")
+    folder = draft.parent
+    # If another job has cleared this draft away, torch may have made it again, but without this file.
+    with (draft / MANIFEST).open("r+b") as file:
+        file.write(manifest.to_json().encode())
+        file.flush()
+        os.fsync(file.fileno())
     sync(draft)
     refuse_if_overtaken(draft)
     # Of two jobs that pass that check together, only one can have the name.
-    final = draft.rename(folder / f"checkpoint-{number:06}")
-    _newest_seen[folder.resolve()] = number
+    final = draft.rename(folder / f"checkpoint-{_number_of_draft(draft):06}")
+    adopt([final])
     sync(folder)
-    for stale in older[: max(0, len(older) + 1 - keep)]:
-        # Renamed first, so that half of one is never taken for a checkpoint.
-        stale.rename(folder / f".coshard-saving-{number}-{uuid.uuid4().hex}")
-    for entry in list(folder.iterdir()):
-        if _DRAFT.fullmatch(entry.name) and _number_of_draft(entry) <= number:
-            shutil.rmtree(entry, ignore_errors=True)
+    if stale := numbered(folder)[:-keep]:
+        needed = _needed_after_divergence(folder)
+        _discard(each for each in stale if each not in needed)
     return final.name
 
 
 def refuse_if_overtaken(draft: Path) -> None:
     if _newest(draft.parent) >= _number_of_draft(draft):
         raise _another_job(draft.parent) from None
-
-
-def _checkpoint_at(path: Path) -> Path | None:
-    if (path / MANIFEST).is_file() or (path / TORCH_METADATA).is_file():
-        return path
-    if found := numbered(path):
-        return found[-1]
-    is_ours = (
-        _DRAFT.fullmatch(e.name) or _NUMBERED.fullmatch(e.name) or e.name == "lost+found"
-        for e in _entries(path)
-    )
-    if path.is_file() or not all(is_ours):
-        raise InputError(f"{path}: not a checkpoint, and not empty; name another folder")
-    return None
-
-
-def _entries(folder: Path) -> list[Path]:
-    return list(folder.iterdir()) if folder.is_dir() else []
-
-
-def _newest(folder: Path) -> int:
-    return max((int(each.name.removeprefix("checkpoint-")) for each in numbered(folder)), default=0)
-
-
-def _number_of_draft(draft: Path) -> int:
-    match = _DRAFT.fullmatch(draft.name)
-    return int(match[1]) if match and match[1] else 0
-
-
-def _another_job(folder: Path) -> InputError:
-    return InputError(
-        f"{folder}: another job has saved {numbered(folder)[-1].name} here since this one last saved "
-        "or loaded; give each job a folder of its own. Nothing was changed"
-    )
-
-
-def record(path: Path) -> FileRecord:
-    size = checksum = 0
-    with path.open("rb") as file:
-        while data := file.read(_READ_BYTES):
-            size, checksum = size + len(data), zlib.crc32(data, checksum)
-    return FileRecord(size=size, crc32=checksum)
-
-
-def verified(checkpoint: Path, share: slice = slice(None)) -> Manifest | None:
-    """Checks this share of the files, which comes before torch unpickles any.
-
-    A plain checkpoint has no manifest.
-    """
-    if not (checkpoint / MANIFEST).exists():
-        return None
-    manifest = Manifest.read(checkpoint)
-    for name in sorted(manifest.files)[share]:
-        _verify(checkpoint, name, manifest.files[name])
-    return manifest
-
-
-def _verify(checkpoint: Path, name: str, expected: FileRecord) -> None:
-    if not (checkpoint / name).is_file():
-        fault = "is missing"
-    elif (found := record(checkpoint / name)) == expected:
-        return
-    elif found.size != expected.size:
-        fault = f"is truncated or altered: it has {found.size:,} bytes, not {expected.size:,}"
-    else:
-        fault = "is corrupt: its checksum differs"
-    raise InputError(f"{checkpoint / name} {fault}; {remedy(checkpoint)}")
+    if not (draft / MANIFEST).exists():
+        raise InputError(
+            f"{draft.parent}: another job is saving here too; give each job a folder of its own. "
+            "Nothing was changed"
+        ) from None
 
 
 def remedy(checkpoint: Path) -> str:
@@ -193,3 +116,73 @@ def sync(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _needed_after_divergence(folder: Path) -> set[Path | None]:
+    """The last checkpoint with finite parameters, and the last whose optimizer state is finite too.
+
+    Until there is such a one, those that do not say stay as well.
+    """
+    needed = {last_finite(folder)}
+    for checkpoint in reversed(numbered(folder)):
+        manifest = _readable_manifest(checkpoint)
+        if manifest is None or not manifest.not_finite:
+            needed.add(checkpoint)
+        if manifest and manifest.not_finite == []:
+            break
+    return needed
+
+
+def _readable_manifest(checkpoint: Path) -> Manifest | None:
+    try:
+        return Manifest.read(checkpoint)
+    except InputError:
+        return None
+
+
+def _discard(entries: Iterable[Path]) -> None:
+    for entry in list(entries):
+        # Renamed first, so that half of one is never taken for a checkpoint, or made into one.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(entry.rename(_new_draft(entry.parent, 0)), ignore_errors=True)
+
+
+def _identity(checkpoint: Path) -> tuple[Path, FileRecord | None]:
+    """A folder may be emptied and filled again, so a name is not enough."""
+    manifest = checkpoint / MANIFEST
+    return checkpoint.resolve(), FileRecord.of(manifest) if manifest.is_file() else None
+
+
+def _checkpoint_at(path: Path) -> Path | None:
+    if (path / MANIFEST).is_file() or (path / TORCH_METADATA).is_file():
+        return path
+    if found := numbered(path):
+        return found[-1]
+    is_ours = (_DRAFT.fullmatch(entry.name) or entry.name == "lost+found" for entry in _entries(path))
+    if path.is_file() or not all(is_ours):
+        raise InputError(f"{path}: not a checkpoint, and not empty; name another folder")
+    return None
+
+
+def _entries(folder: Path) -> list[Path]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def _newest(folder: Path) -> int:
+    return max((int(each.name.removeprefix("checkpoint-")) for each in numbered(folder)), default=0)
+
+
+def _new_draft(folder: Path, number: int) -> Path:
+    return folder / f".coshard-saving-{number}-{uuid.uuid4().hex}"
+
+
+def _number_of_draft(draft: Path) -> int:
+    match = _DRAFT.fullmatch(draft.name)
+    return int(match[1]) if match and match[1] else 0
+
+
+def _another_job(folder: Path) -> InputError:
+    return InputError(
+        f"{folder}: another job has saved {numbered(folder)[-1].name} here, and this one has not resumed "
+        "from it; load it whole first, or give each job a folder of its own. Nothing was changed"
+    )

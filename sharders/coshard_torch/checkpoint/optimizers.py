@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,22 +15,31 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
 from coshard.errors import InputError
-from coshard_torch.checkpoint.keys import table_name
+from coshard_torch.checkpoint.keys import MODEL
+from coshard_torch.checkpoint.model_parts import LiveTable, fused_optimizers, parameter_names
+from coshard_torch.sharding.optimizer import TablesOptimizer
 from coshard_torch.upstream.torch import optimizers_in_backward
+from coshard_torch.upstream.torchrec import stock_first_rates, stock_kernel_of
 
-# Schedulers keep these in an optimizer's groups. Like the learning rate, they are the script's to set.
+# Schedulers keep these in an optimizer's groups.
 _SCHEDULERS_OWN = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
 
 
 @dataclass(frozen=True)
 class ParameterState:
-    """`name` is the parameter's, with "#2" added for the second optimizer that keeps state for it, and so
-    on.
+    """One optimizer's state for one parameter. A second optimizer's has "#2" added to its `name`, and so on.
+
+    `grouping` is the optimizer whose group `group_number` has the parameter's learning rate. That is
+    `optimizer`, or a wrapper that hands its rates down. `table` is the parameter's name as a table.
     """
 
     name: str
     parameter: Tensor
     optimizer: Any
+    grouping: Any
+    group_number: int = -1
+    table: str | None = None
+    declared_lr: float | None = None
 
     @property
     def live(self) -> dict[str, Any]:
@@ -38,31 +47,42 @@ class ParameterState:
 
     @property
     def group(self) -> dict[str, Any]:
-        groups = (g for g in self.optimizer.param_groups if any(p is self.parameter for p in g["params"]))
-        return next(groups, {})
+        return self.grouping.param_groups[self.group_number] if self.group_number >= 0 else {}
 
-    def state_in_group(self) -> list[str]:
-        """Some optimizers count in their groups: whatever is there, and is no argument of theirs, is state.
+    @property
+    def is_fused(self) -> bool:
+        return isinstance(self.optimizer, FusedOptimizer)
 
-        It is saved with the group's first parameter.
-        """
-        firsts = [
-            group
-            for group in self.optimizer.param_groups
-            if group["params"] and group["params"][0] is self.parameter
-        ]
-        if (
-            not firsts
-            or isinstance(self.optimizer, KeyedOptimizer)
-            or type(self.optimizer).__module__.startswith("torch.")
-        ):
-            return []
-        kinds = (kind for kind in type(self.optimizer).__mro__ if kind is not object)
-        arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-        return sorted(set(firsts[0]) - arguments - _SCHEDULERS_OWN - {"lr"})
-
+    @property
     def is_adam(self) -> bool:
         return isinstance(self.optimizer, torch.optim.Adam | torch.optim.SparseAdam)
+
+    @property
+    def kind(self) -> str:
+        """For a table, it is the same under every sharder."""
+        if isinstance(self.optimizer, TablesOptimizer):
+            name: str = self.optimizer.specs[self.parameter].name
+        elif kernel := stock_kernel_of(self.optimizer):
+            name = kernel.optimizer.name
+        elif self.table and self.is_adam:
+            name = "adam"
+        else:
+            name = "+".join(type(each).__name__ for each in nested([self.grouping]))
+        return name.lower().replace("_", "").removeprefix("exact") if self.table else name
+
+    def group_state(self) -> dict[str, dict[str, Any]]:
+        """Some optimizers count in their groups: whatever is there, and is no argument of theirs, is state.
+
+        It is saved with the group's first parameter. This gives the group, by the name of each such state.
+        """
+        if isinstance(self.optimizer, KeyedOptimizer) or type(self.optimizer).__module__.startswith("torch."):
+            return {}
+        kinds = (kind for kind in type(self.optimizer).__mro__ if kind is not object)
+        arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+        for group in self.optimizer.param_groups:
+            if group["params"] and group["params"][0] is self.parameter:
+                return dict.fromkeys(sorted(set(group) - arguments - _SCHEDULERS_OWN - {"lr"}), group)
+        return {}
 
 
 def listed(optimizers: Any) -> list[Any]:
@@ -74,39 +94,62 @@ def listed(optimizers: Any) -> list[Any]:
         return [found for each in members for found in listed(each)]
     if optimizers is None:
         return []
-    raise InputError(f"a {type(optimizers).__name__} is no optimizer; put its state into extra=")
+    raise InputError(f"a {type(optimizers).__name__} is no optimizer; pass it in stateful=")
 
 
-def parameter_states(model: nn.Module, optimizers: list[Any]) -> list[ParameterState]:
-    """Those of the model's fused optimizer, of optimizers applied in backward, and of `optimizers`."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    fused = [model.fused_optimizer] if hasattr(model, "fused_optimizer") else []
-    in_backward = [
-        each
-        for parameter, name in names.items()
-        for each in optimizers_in_backward(parameter)
-        if not (fused and (table_name(name) or isinstance(each, FusedOptimizer)))
-    ]
-    found, seen, uses = [], set(), Counter[str]()
-    for optimizer in (*fused, *in_backward, *optimizers):
-        for state in _states_of(optimizer, "", names):
+def nested(optimizers: Iterable[Any]) -> Iterator[Any]:
+    """Each optimizer, after all that it wraps."""
+    for optimizer in optimizers:
+        yield from nested(_inside(optimizer))
+        yield optimizer
+
+
+def parameter_states(
+    model: nn.Module, tables: Mapping[str, LiveTable], optimizers: list[Any]
+) -> list[ParameterState]:
+    """Those of the model's fused optimizers, of optimizers applied in backward, and of `optimizers`."""
+    names = parameter_names(model)
+    in_backward = [each for parameter in names for each in optimizers_in_backward(parameter)]
+    others = [*(each for each in in_backward if not isinstance(each, FusedOptimizer)), *optimizers]
+    stock_rates: dict[Any, float] = {}
+    for collection in dict.fromkeys(table.collection for table in tables.values()):
+        stock_rates |= stock_first_rates(collection)
+    found = []
+    seen = set()
+    uses = Counter[str]()
+    for path, optimizer in (*fused_optimizers(model), *(("", each) for each in others)):
+        for state in _states_of(optimizer, f"{path}.".removeprefix("."), names):
+            # A script's own keys may name a table otherwise than the model does.
+            name = names[state.parameter] if MODEL + names.get(state.parameter, "") in tables else state.name
+            table = tables.get(MODEL + name)
             identity = id(state.optimizer.state), id(state.parameter)
-            is_fused_elsewhere = fused and table_name(state.name) and optimizers_in_backward(state.parameter)
-            if identity in seen or is_fused_elsewhere or (uses[state.name] and table_name(state.name)):
+            if identity in seen or _is_fused_elsewhere(state) or (table and uses[name]):
                 continue
             seen.add(identity)
-            uses[state.name] += 1
-            suffix = f"#{uses[state.name]}" if uses[state.name] > 1 else ""
-            found.append(ParameterState(state.name + suffix, state.parameter, state.optimizer))
+            uses[name] += 1
+            found.append(
+                replace(
+                    state,
+                    name=f"{name}#{uses[name]}" if uses[name] > 1 else name,
+                    table=table.name if table else None,
+                    declared_lr=stock_rates.get(state.optimizer, _declared_lr(state)),
+                )
+            )
     return found
 
 
-def tell_of_loading(optimizers: Iterable[Any]) -> None:
-    """TorchRec's warm-up, for one, sets its learning rate from the state that was loaded."""
-    for optimizer in optimizers:
-        tell_of_loading(_inside(optimizer))
-        if isinstance(optimizer, KeyedOptimizer):
-            optimizer.post_load_state_dict()
+def _is_fused_elsewhere(state: ParameterState) -> bool:
+    """A script may give its own optimizer all parameters, though the fused ones never get a gradient."""
+    applied = optimizers_in_backward(state.parameter)
+    return not state.is_fused and any(isinstance(each, FusedOptimizer) for each in applied)
+
+
+def _declared_lr(state: ParameterState) -> float | None:
+    if isinstance(state.optimizer, TablesOptimizer):
+        spec = state.optimizer.specs.get(state.parameter)
+        return spec.lr if spec else None
+    default = getattr(state.grouping, "defaults", {}).get("lr")
+    return None if default is None else float(default)
 
 
 def _inside(optimizer: Any) -> list[Any]:
@@ -127,15 +170,25 @@ def _states_of(optimizer: Any, prefix: str, names: Mapping[Any, str]) -> Iterato
     is_keyed = isinstance(optimizer, KeyedOptimizer)
     if is_keyed:
         names = {parameter: f"{prefix}{key}".removesuffix(".") for key, parameter in optimizer.params.items()}
+    grouped = [
+        (number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]
+    ]
+    group_of = {id(parameter): number for number, parameter in grouped}
     wrapped = [state for each in _inside(optimizer) for state in _states_of(each, prefix, names)]
-    yield from wrapped
-    # TorchRec's wrappers show the state of what they wrap. Any other wrapper's state is its own.
+    for state in wrapped:
+        # TorchRec's wrappers show the groups and the state of what they wrap. Any other's are its own.
+        if is_keyed or id(state.parameter) not in group_of:
+            yield state
+        else:
+            yield replace(state, grouping=optimizer, group_number=group_of[id(state.parameter)])
     shown = {id(state.parameter) for state in wrapped} if is_keyed else set()
-    own = (
-        names
-        if is_keyed
-        else [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    )
+    own = names if is_keyed else [parameter for _, parameter in grouped]
     for parameter in own if hasattr(optimizer, "state") else ():
         if id(parameter) not in shown:
-            yield ParameterState(names.get(parameter, "outside_the_model"), parameter, optimizer)
+            yield ParameterState(
+                name=names.get(parameter, "outside_the_model"),
+                parameter=parameter,
+                optimizer=optimizer,
+                grouping=optimizer,
+                group_number=group_of.get(id(parameter), -1),
+            )

@@ -14,7 +14,9 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedTensor
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
+from coshard_torch.checkpoint.saved import renamed
 from coshard_torch.sharding.modules import ShardedBags
+from coshard_torch.sharding.wrappers import walk
 from coshard_torch.upstream.torchrec import stock_output_keys
 
 _KEPT = "coshard_output_order"
@@ -25,19 +27,11 @@ def output_orders(model: nn.Module) -> dict[str, list[str]]:
     return {path: getattr(module, _KEPT, keys) for path, module, keys in _collections(model)}
 
 
-def changed_orders(model: nn.Module, saved: Mapping[str, Sequence[str]]) -> list[str]:
-    """The collections that have the keys that they share with the checkpoint in other places."""
-    return [
-        path
-        for path, keys in output_orders(model).items()
-        if path in saved and _with_new_last(saved[path], keys) != keys
-    ]
-
-
 def keep_orders(model: nn.Module, saved: Mapping[str, Sequence[str]]) -> None:
-    changed = changed_orders(model, saved)
+    """From now on, each collection gives the keys that it shares with the checkpoint in the saved order."""
+    saved = renamed(saved, output_orders(model))
     for path, module, keys in _collections(model):
-        if path in changed:
+        if path in saved and _with_new_last(saved[path], keys) != getattr(module, _KEPT, keys):
             if not hasattr(module, _KEPT):
                 _reorder_outputs(module)
             setattr(module, _KEPT, _with_new_last(saved[path], keys))
@@ -48,7 +42,7 @@ def _with_new_last(saved: Sequence[str], keys: list[str]) -> list[str]:
 
 
 def _collections(model: Any) -> Iterator[tuple[str, Any, list[str]]]:
-    for path, module in getattr(model, "module", model).named_modules():
+    for path, module in walk(model):
         if isinstance(module, ShardedBags):
             yield path, module, module.output_keys
         elif isinstance(module, EmbeddingBagCollection | ShardedEmbeddingBagCollection):

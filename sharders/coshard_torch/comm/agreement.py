@@ -13,10 +13,8 @@ from coshard_torch.comm.group import Group
 T = TypeVar("T")
 
 
-def together(group: Group | None, action: Callable[[], T], digest: Callable[[T], str] | None = None) -> T:
+def together(group: Group, action: Callable[[], T], digest: Callable[[T], str] | None = None) -> T:
     """Runs `action` on every rank. All raise if any failed, or if their plans' `digest`s differ."""
-    if group is None:
-        return action()
     results, failure = [], None
     try:
         results.append(action())

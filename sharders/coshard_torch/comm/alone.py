@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +12,14 @@ from coshard_torch.comm.group import Group, Pending, Reduce
 
 
 class Alone(Group):
-    """It has the collectives that the engine and the agreement of ranks use, each of which returns its
-    input.
-    """
+    """It has only the collectives that the engine and checkpoints use, each of which returns its input."""
 
     def __init__(self, device: torch.device) -> None:
         self.process_group, self.name, self.ranks, self.device = None, "alone", (0,), device
         self.rank = 0
+
+    def all_gather_data(self, data: Any) -> list[Any]:
+        return [data]
 
     def start_all_reduce(self, tensor: Tensor, op: Reduce = "sum") -> Pending[Tensor]:
         return Pending([], tensor)

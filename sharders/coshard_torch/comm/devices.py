@@ -1,10 +1,12 @@
 """Kinds of device. Each is a `Device` under the entry point group `coshard.devices`, ours included."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,3 +78,15 @@ def _select_npu(local_rank: int) -> torch.device:
 CPU = Device("gloo", lambda local_rank: torch.device("cpu"))
 CUDA = Device("cpu:gloo,cuda:nccl", _select_cuda)
 NPU = Device("cpu:gloo,npu:hccl", _select_npu)
+
+
+def available_host_memory() -> int:
+    """The bytes that this process could still have, as far as the system and its container say."""
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (info := Path("/proc/meminfo")).exists():
+        lines = info.read_text().splitlines()
+        available = next(1024 * int(line.split()[1]) for line in lines if "MemAvailable" in line)
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (stated := limit.read_text().strip()).isdigit():
+        return min(available, int(stated))
+    return available

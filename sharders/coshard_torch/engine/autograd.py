@@ -35,25 +35,33 @@ class PendingOutput:
         self._token = _send(self._step, *inputs) if is_trained else None
 
     def wait(self) -> Tensor:
-        return self.exchange.finish_forward() if self._token is None else _receive(self._step, self._token)
+        with self._step.lock:
+            if self._token is None:
+                return self.exchange.finish_forward()
+            return _receive(self._step, self._token)
 
 
 class _Step:
     """What the two nodes share."""
 
     def __init__(self, engine: Engine, exchange: OutputExchange, external: list[int]) -> None:
-        self._engine, self.exchange, self._external = engine, exchange, external
+        self.exchange = exchange
+        self.lock = engine.threads.lock
+        self._engine = engine
+        self._external = external
 
     def start_backward(self, gradient: Tensor) -> None:
-        if self._engine.successor:
-            # The tables have moved since the lookup. The output's layout has not, so the gradient still fits.
-            self._engine = self._engine.latest()
-            self.exchange = self._engine.look_up(self.exchange.received, self.exchange.training)
-            self.exchange.finish_forward()
-        self.exchange.start_backward(gradient)
+        with self.lock:
+            if self._engine.successor:
+                # The tables have moved since the lookup. The output's layout has not, so the gradient fits.
+                self._engine = self._engine.latest()
+                self.exchange = self._engine.look_up(self.exchange.received, self.exchange.training)
+                self.exchange.finish_forward()
+            self.exchange.start_backward(gradient)
 
     def finish_backward(self) -> tuple[Tensor | None, ...]:
-        found = self.exchange.finish_backward()
+        with self.lock, self.exchange.training.around_update():
+            found = self.exchange.finish_backward()
         return None, found.weights, *map(found.tables.get, self._external)
 
 

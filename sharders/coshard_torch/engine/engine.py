@@ -14,12 +14,15 @@ from coshard.workload.table import Table
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import BatchShape, Settings, StepContext
 from coshard_torch.engine.ids import NO_FLAGS, CountsInFlight, ReceivedIds
+from coshard_torch.engine.progress import Progress
 from coshard_torch.engine.replicas import Replicas
+from coshard_torch.engine.threads import threads_of
 from coshard_torch.engine.vectors import OutputExchange, Training
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Batch
 from coshard_torch.stores.choice import make_store
 from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.stores.store import Store
 
 
 class Engine:
@@ -49,6 +52,12 @@ class Engine:
         )
         self.context = StepContext(tables, optimizers, self.routing, group, device, settings, backend)
         self.stores = [make_store(shape, settings.kernel, backend, device) for shape in self.routing.stores]
+        self.stores_of: list[list[Store]] = [[] for _ in tables]
+        for store in self.stores:
+            for table in store.shape.tables:
+                self.stores_of[table].append(store)
+        self.progress = Progress(optimizers)
+        self.threads = threads_of(group)
         self._replicas: dict[tuple[bool, ...], Replicas] = {}
         # Without an input that needs a gradient, autograd would not call the backward pass.
         self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
@@ -58,8 +67,16 @@ class Engine:
         """The engine that has the tables now. Resharding hands them to a successor."""
         return self.successor.latest() if self.successor else self
 
-    def send_counts(self, batch: Batch, shape: BatchShape, flags: Signal = NO_FLAGS) -> CountsInFlight:
-        return CountsInFlight(self.context, batch, shape, flags)
+    def flush(self, table: int) -> None:
+        """Lets the table's matrices be read and written."""
+        for store in self.stores_of[table]:
+            store.flush()
+
+    def send_counts(
+        self, batch: Batch, shape: BatchShape, flags: Signal = NO_FLAGS, freezing: int = 0
+    ) -> CountsInFlight:
+        """`freezing` is a checksum of the tables that are frozen, on which the ranks must agree."""
+        return CountsInFlight(self.context, batch, shape, flags, freezing)
 
     def send_refusal(self, refusal: str) -> CountsInFlight:
         """In place of `send_counts`, on a rank whose batch cannot be read, so that no other rank is left
@@ -86,4 +103,6 @@ class Engine:
             if is_summed not in self._replicas:
                 self._replicas[is_summed] = Replicas(self.context, list(compress(self.stores, is_summed)))
             replicas = self._replicas[is_summed]
-        return OutputExchange(self.current(received), self.stores, training or Training(), replicas)
+        return OutputExchange(
+            self.current(received), self.stores, self.progress, training or Training(), replicas
+        )

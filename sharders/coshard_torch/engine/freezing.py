@@ -1,4 +1,4 @@
-"""A step's requests without those of some tables, for when part of a store is frozen after sharding."""
+"""A step's requests without those of some tables, for when only part of a store takes the step."""
 
 from collections.abc import Collection
 

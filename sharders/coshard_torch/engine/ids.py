@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from coshard.errors import InputError
 from coshard.schedule.header import Counts
 from coshard.schedule.id_layout import IdLayout
-from coshard.schedule.wire import SUMMARY, Signal
+from coshard.schedule.wire import FREEZING_BIT, SUMMARY, Signal
 from coshard_torch.engine import faults
 from coshard_torch.engine.context import BatchShape, Shaped, StepContext
 from coshard_torch.engine.transport import InFlight
@@ -66,6 +67,7 @@ class CountsInFlight:
         batch: Batch,
         shape: BatchShape,
         flags: Signal = NO_FLAGS,
+        freezing: int = 0,
         refusal: str = "",
     ) -> None:
         header, shaped = context.header, context.shaped(shape)
@@ -81,8 +83,8 @@ class CountsInFlight:
             self._routed, positions = _route_with_positions(context, batch, shaped, tally)
         else:
             self._routed = context.backend.route(batch, shaped.lanes, tally)
-        if flags:
-            tally[_FLAGS_WORD : _FLAGS_WORD + 1].bitwise_or_(int(flags))
+        if flags or freezing:
+            tally[_FLAGS_WORD : _FLAGS_WORD + 1].bitwise_or_(int(flags) | freezing << FREEZING_BIT)
         self._asked = Asked(context, batch, shape, shaped, positions)
         headers = self._words[header.tally_words : header.message.incoming.start]
         torch.index_select(tally, 0, context.header_gather, out=headers)
@@ -95,11 +97,14 @@ class CountsInFlight:
             self._in_flight.wait()
         # HOST WAIT, the only one of a step: the sizes of all later messages come back in this copy.
         counts = context.header.unpack(self._words.cpu().numpy())
-        flags = Signal(reduce(or_, counts.summaries["flags"].tolist()))
+        words = counts.summaries["flags"].tolist()
+        flags = Signal(reduce(or_, words) % 2**FREEZING_BIT)
         if Signal.REFUSED in flags or Signal.BAD_LENGTHS in flags:
             raise faults.malformed(batch, self._refusal, context.group)
         if Signal.BAD_ID in flags and not context.drops_bad_ids:
             raise faults.bad_id(batch, self._asked.shaped.lanes.lanes.host, context.tables, context.group)
+        if len({word >> FREEZING_BIT for word in words}) > 1:
+            raise InputError("the ranks have frozen different tables; set requires_grad alike on every rank")
         return IdsInFlight(self._asked, self._routed, counts, flags)
 
 

@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from coshard.schedule.replica_layout import dense_gradients, group_sums
@@ -15,7 +16,9 @@ from coshard_torch.comm.ring import ring_all_reduce
 from coshard_torch.engine.context import StepContext
 from coshard_torch.engine.transport import InFlight
 from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
+from coshard_torch.primitives.indexing import Runs
 from coshard_torch.stores.flat import FlatStore
+from coshard_torch.stores.optimizer import Step
 from coshard_torch.stores.store import Store
 
 
@@ -70,7 +73,7 @@ class SumsInFlight:
     def __init__(self, replicas: Replicas, dense: Tensor, all_reduce: Pending[Tensor] | None) -> None:
         self._replicas, self._dense, self._all_reduce = replicas, dense, all_reduce
 
-    def apply(self, scale: float) -> dict[int, Tensor]:
+    def apply(self, next_steps: Callable[[Store], dict[Step, frozenset[int]]]) -> dict[int, Tensor]:
         """Waits for the sums, and takes the step on every copy. Gives the gradients of external tables."""
         replicas, dense = self._replicas, self._dense
         if self._all_reduce:
@@ -82,14 +85,26 @@ class SumsInFlight:
         replicas.sum_in_groups(dense)
         handed_on: dict[int, Tensor] = {}
         for store, span in zip(replicas.stores, replicas.spans, strict=True):
+            steps = next_steps(store)
             if not store.optimizer.external:
-                store.apply(dense[span.values], dense[span.reads], scale)
+                for step, tables in steps.items():
+                    reads = (
+                        dense[span.reads] if len(steps) == 1 else _reads_of(tables, store, dense[span.reads])
+                    )
+                    store.apply(dense[span.values], reads, step)
                 continue
+            (step,) = steps
             tiles = store.shape.tiles
-            sums = (dense[span.values] * scale).to(store.storage.weights.dtype)
+            sums = (dense[span.values] * step.scale).to(store.storage.weights.dtype)
             parts = sums.split((tiles["rows"] * tiles["width"]).tolist())
             handed_on |= {
                 held.table: part.view(held.tile.height, -1)
                 for held, part in zip(store.shape.held, parts, strict=True)
             }
         return handed_on
+
+
+def _reads_of(tables: frozenset[int], store: Store, reads: Tensor) -> Tensor:
+    """As if no row of the store's other tables had been read."""
+    is_kept = np.array([held.table in tables for held in store.shape.held], dtype=np.float32)
+    return reads * Runs(store.shape.tiles["rows"], reads.device).repeat(is_kept)

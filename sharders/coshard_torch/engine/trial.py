@@ -20,7 +20,7 @@ from coshard_torch.engine.vectors import Training
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.primitives.data import Batch, Vectors
 from coshard_torch.stores.flat import FlatStore
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.stores.optimizer import OptimizerSpec, Step
 
 PRIMITIVES = [field.name for field in fields(Backend) if field.name != "name"]
 _CPU = torch.device("cpu")
@@ -107,7 +107,7 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
         store.sum_gradients(
             received.bags, received.asked.shaped.vector_layout(received.counts).replies, gradients, sums
         )
-        store.apply(sums, reads, 0.5)
+        store.apply(sums, reads, Step(case.optimizer.lr, number=2, scale=0.5))
     return calls
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +15,24 @@ from coshard.schedule.locator import BAD_ID
 from coshard.schedule.wire import Signal
 from coshard_torch.engine.freezing import without_tables
 from coshard_torch.engine.ids import ReceivedIds
+from coshard_torch.engine.progress import Progress
 from coshard_torch.engine.replicas import Replicas
 from coshard_torch.engine.transport import Codec, InFlight
 from coshard_torch.engine.weight_gradients import weight_gradients
-from coshard_torch.primitives.data import Vectors, allocate
+from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
 from coshard_torch.primitives.indexing import Runs, offsets_of
+from coshard_torch.stores.optimizer import Step
 from coshard_torch.stores.store import Store
 
 
 class Training(NamedTuple):
     """The tables are trained with their gradients times `gradient_scale`, except those numbered in
-    `frozen`.
+    `frozen`. The backward pass changes them within `around_update()`.
     """
 
     gradient_scale: float = 1.0
     frozen: frozenset[int] = frozenset()
+    around_update: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Gradients(NamedTuple):
@@ -48,9 +52,18 @@ class OutputExchange:
     """
 
     def __init__(
-        self, received: ReceivedIds, stores: Sequence[Store], training: Training, replicas: Replicas | None
+        self,
+        received: ReceivedIds,
+        stores: Sequence[Store],
+        progress: Progress,
+        training: Training,
+        replicas: Replicas | None,
     ) -> None:
-        self.received, self.training, self._stores, self._replicas = received, training, stores, replicas
+        self.received = received
+        self.training = training
+        self._stores = stores
+        self._progress = progress
+        self._replicas = replicas
         self._context = context = received.asked.context
         self.layout = layout = received.asked.shaped.vector_layout(received.counts)
         output = allocate(layout.host.output_size, torch.float32, context.device)
@@ -121,19 +134,34 @@ class OutputExchange:
         if self._forward_arena is not None:
             of_weights = weight_gradients(self.received, layout, self._stores, self._forward_arena, gradients)
         for store, memo in self._memos.items():
-            store.update(bags, replies, gradients, self.training.gradient_scale, memo)
+            self._update(store, bags, replies, gradients, memo)
         # A memo serves once, and a graph that was retained may be run again.
         self._memos = dict.fromkeys(self._memos)
-        return Gradients(of_weights, sums.apply(self.training.gradient_scale))
+        of_tables = sums.apply(self._next_steps)
+        self._progress.count_step(frozen)
+        return Gradients(of_weights, of_tables)
 
     def _look_up(self, stores: Sequence[Store], vectors: Vectors) -> None:
         for store in stores:
             learns = bool(self._replicas) and not (
                 store.sums_gradients or store.shape.tables <= self.training.frozen
             )
-            memo = store.look_up(self.received.bags, self.layout.replies, vectors, learns)
+            expected = next(iter(self._next_steps(store))) if learns else None
+            memo = store.look_up(self.received.bags, self.layout.replies, vectors, expected)
             if learns:
                 self._memos[store] = memo
+
+    def _update(self, store: Store, bags: Bags, replies: Records, gradients: Vectors, memo: object) -> None:
+        steps = self._next_steps(store)
+        for step, tables in steps.items():
+            if len(steps) == 1:
+                store.update(bags, replies, gradients, step, memo)
+            else:
+                requests = without_tables(store.shape.tables - tables, self._context.routing, bags, replies)
+                store.update(*requests, gradients, step, None)
+
+    def _next_steps(self, store: Store) -> dict[Step, frozenset[int]]:
+        return self._progress.next_steps(store, self.training.frozen, self.training.gradient_scale)
 
     def _new_vectors(self, output: Tensor) -> Vectors:
         return Vectors(allocate(self.layout.host.arena_size, output.dtype, output.device), output)

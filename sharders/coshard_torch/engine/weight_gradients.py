@@ -54,7 +54,7 @@ def _products(
     """For every id that this rank served, in order."""
     found = [gradients.arena[:0]]
     for store in stores:
-        store.flush()
+        store.write_back()
         for stack in store.shape.stacks:
             staging, matrix = Staging.of(layout.replies, stack), store.matrices(stack)[0].detach()
             rows, offsets, _ = staging.bags(received.bags)

@@ -22,12 +22,16 @@ from coshard.workload.table import Optimizer, Table, TargetName
 from coshard_torch.planning.constraints import (
     layout_constraints,
     traffic_fields,
+    wants_column_splits,
     wants_dense_kernel,
     wants_prefetching,
 )
-from coshard_torch.sharding.options import fused_options, planned_optimizer
+from coshard_torch.planning.kernel_options import kernel_options_of
+from coshard_torch.sharding.options import fused_options, needs_whole_rows, planned_optimizer
 from coshard_torch.sharding.sharder import CollectionSharder, sharders
 from coshard_torch.sharding.tables import table_of
+from coshard_torch.sharding.ties import refuse_ties
+from coshard_torch.upstream.torch import children_of
 from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder
 
 # TorchRec's planner assumes it when given none.
@@ -42,6 +46,7 @@ class Collection:
     module: nn.Module
     sharder: Any
     weights: dict[str, Tensor]
+    has_several_paths: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -78,6 +83,15 @@ def find_collections(model: nn.Module, given: Sequence[Any]) -> list[Collection]
             yield from walk(f"{path}.{name}".removeprefix("."), child)
 
     return [collection for collection in walk("", model) if collection.weights]
+
+
+def collections_to_shard(model: nn.Module, given: Sequence[Any]) -> list[Collection]:
+    """As `find_collections`, for a model that is about to be sharded, and so must have no tied table."""
+    collections = find_collections(model, given)
+    refuse_ties(model, {collection.module: collection.weights for collection in collections})
+    parents = dict.fromkeys(model.modules())
+    uses = Counter(child for parent in parents for child in children_of(parent).values())
+    return [replace(each, has_several_paths=uses[each.module] > 1) for each in collections]
 
 
 def with_only(collections: Sequence[Collection], keys: Container[TableKey]) -> list[Collection]:
@@ -119,8 +133,12 @@ def describe_tables(
     constraints: Mapping[str, Any],
     device: str,
     stated: Mapping[TableKey, Table] | None = None,
+    splittable: Container[TableKey] = (),
 ) -> Workload:
-    """`stated` are tables that have been described already, with their sharders' own options."""
+    """`stated` are tables that have been described already, with their sharders' own options.
+
+    Under a row-wise optimizer, columns are split only if the constraints ask, or the table is `splittable`.
+    """
     if not collections:
         raise InputError("the model has no module that these sharders shard")
     names, stated = planned_names(collections), stated or {}
@@ -128,6 +146,7 @@ def describe_tables(
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
     has_ours, prefetches = plan_target(collections, stated) == NATIVE.name, False
     tables = []
+    unsplit = []
     for collection in collections:
         configs = collection.configs
         for name, weight in collection.weights.items():
@@ -146,11 +165,19 @@ def describe_tables(
             (config, weighted), wanted = configs[name], constraints.get(name)
             try:
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))
+                is_asked = wants_column_splits(wanted) or (collection.path, name) in splittable
+                keeps_rows_whole = needs_whole_rows(options) and not is_asked
+                # A workload knows this of row-wise Adagrad, but the others are planned as Adam.
+                if keeps_rows_whole and planned_optimizer(options) != "rowwise_adagrad":
+                    unsplit.append(fields["name"])
                 fields |= traffic_fields(wanted, len(config.feature_names or [name]), batch_size) | {
                     "optimizer": planned_optimizer(options),
                     "target": TORCHREC.name if has_ours and not collection.is_ours else None,
-                    "constraints": layout_constraints(wanted, collection.sharder, device, options),
+                    "constraints": layout_constraints(
+                        wanted, collection.sharder, device, options, keeps_rows_whole
+                    ),
                     "dense_kernel": collection.is_ours and wants_dense_kernel(wanted),
+                    "kernel_options": kernel_options_of(wanted),
                 }
                 prefetches |= wants_prefetching(wanted, options)
             except InputError as error:
@@ -159,19 +186,26 @@ def describe_tables(
     return _with_common_optimizer(
         tables,
         batch_size=batch_size,
+        constraints=[{"tables": unsplit, "column_splits": False}] if unsplit else [],
         pipeline="prefetch" if prefetches else "none",
         inference=all(isinstance(each.sharder, BaseQuantEmbeddingSharder) for each in collections),
     )
 
 
 def optimizer_of(collection: Collection, name: str) -> Optimizer:
-    """Of a table that Coshard does not model. One that it cannot read is taken to be the default."""
+    return planned_optimizer(_readable_options(collection, name))
+
+
+def needs_whole_rows_in(collection: Collection, name: str) -> bool:
+    return needs_whole_rows(_readable_options(collection, name))
+
+
+def _readable_options(collection: Collection, name: str) -> dict[str, Any]:
+    """Of a table that Coshard may not model. An optimizer that it cannot read is taken to be the default."""
     try:
-        return planned_optimizer(
-            fused_options(collection.weights[name], getattr(collection.sharder, "fused_params", None))
-        )
+        return fused_options(collection.weights[name], getattr(collection.sharder, "fused_params", None))
     except InputError:
-        return "sgd"
+        return {}
 
 
 def _with_common_optimizer(tables: list[Table], **settings: object) -> Workload:

@@ -12,12 +12,14 @@ from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
 from coshard.planning.narrowing import CACHE_FRACTIONS
+from coshard_torch.sharding.options import needs_whole_rows
 from coshard_torch.sharding.sharder import CollectionSharder
 
 PLAIN_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
 _TYPES = [sharding_type.value for sharding_type in ShardingType]
 # A feature processor weighs ids by their place in the bag, which a row split loses.
 _ROW_SPLITS = ("row_wise", "table_row_wise", "grid_shard")
+_COLUMN_SPLITS = {"column_wise", "table_column_wise", "grid_shard"}
 
 
 def traffic_fields(wanted: Any, features: int, batch_size: int) -> dict[str, Any]:
@@ -48,12 +50,21 @@ def wants_dense_kernel(wanted: Any) -> bool:
     return kernels == {"dense"} or (types == {"data_parallel"} and "fused" not in kernels)
 
 
+def wants_column_splits(wanted: Any) -> bool:
+    """Whether the constraints name a type that cuts columns or, naming no type, say how narrowly to cut."""
+    if types := set(asked_for(wanted, "sharding_types")):
+        return bool(types & _COLUMN_SPLITS)
+    return getattr(wanted, "min_partition", None) is not None
+
+
 def wants_prefetching(wanted: Any, options: Mapping[str, Any]) -> bool:
     stated = getattr(getattr(wanted, "cache_params", None), "prefetch_pipeline", None)
     return bool(stated or options.get("prefetch_pipeline"))
 
 
-def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def layout_constraints(
+    wanted: Any, sharder: Any, device: str, options: Mapping[str, Any], keeps_rows_whole: bool
+) -> dict[str, Any]:
     for name in ("key_value_params", "use_virtual_table"):
         if getattr(wanted, name, None):
             raise InputError(
@@ -88,9 +99,13 @@ def layout_constraints(wanted: Any, sharder: Any, device: str, options: Mapping[
 
     is_plain = is_ours or has_plain_sharder(sharder)
     unrestricted = is_plain and not asked_types and allowed == [each for each in _TYPES if each in types]
+    if keeps_rows_whole:
+        # To name such a layout would be to ask for it.
+        allowed = [each for each in allowed if each not in _COLUMN_SPLITS] or allowed
     constraints = {
         "layouts": None if unrestricted else allowed,
         "min_width": getattr(wanted, "min_partition", None),
+        "column_splits": (needs_whole_rows(options) and not keeps_rows_whole) or None,
     }
     return (
         constraints

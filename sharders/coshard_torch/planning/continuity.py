@@ -4,7 +4,7 @@
 
 - A table on the dense kernel has its state in the script's optimizer, and any other in the fused one, under
   other keys. So no table joins or leaves that kernel.
-- Row-wise Adagrad has an accumulator for each band of columns. So those bands stay as they are.
+- A row-wise optimizer has an accumulator for each band of columns. So those bands stay as they are.
 - Kernels other than fbgemm's plain ones have state of their own. So those stay too.
 """
 
@@ -24,8 +24,8 @@ from coshard.plan.model import Plan
 from coshard.targets.stated import chosen_option
 from coshard.workload.constraints import LayoutName
 from coshard.workload.stated import StatedOption
-from coshard.workload.table import Optimizer, Table
-from coshard_torch.planning.collections import Collection, TableKey
+from coshard.workload.table import Table
+from coshard_torch.planning.collections import Collection, TableKey, needs_whole_rows_in
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.conversion import as_plan, planned_name, table_plan
 from coshard_torch.sharding.collection_plan import TablePlan, layout_of
@@ -38,12 +38,13 @@ class Running(NamedTuple):
     compute_kernel: str
     band_widths: tuple[int, ...]
     layout: Layout | None
+    keeps_bands: bool = False
 
-    def allows(self, table: Table, option: StatedOption) -> bool:
+    def allows(self, option: StatedOption) -> bool:
         kernels = PLAIN_KERNELS - {"dense"}
         return option.compute_kernel in (
             kernels if self.compute_kernel in kernels else [self.compute_kernel]
-        ) and (table.optimizer != "rowwise_adagrad" or option.bands == len(self.band_widths))
+        ) and (not self.keeps_bands or option.bands == len(self.band_widths))
 
 
 class Continuity:
@@ -70,11 +71,12 @@ class Continuity:
                     self.running[key] = Running(kernel, tuple(map(len, bands)), entry.layout)
                 elif entry is not None:
                     self.running[key] = _of_stock(entry, shape, world_size)
+                if key in self.running and needs_whole_rows_in(collection, name):
+                    self.running[key] = self.running[key]._replace(keeps_bands=True)
         if not self.running:
             raise InputError("start_from has none of the model's tables; give the plan of this model")
 
-    def constrained(self, key: TableKey, table: Table, is_ours: bool, common: Optimizer) -> Table:
-        """`common` is the optimizer of a table that names none."""
+    def constrained(self, key: TableKey, table: Table, is_ours: bool) -> Table:
         if (running := self.running.get(key)) is None:
             return table
         allowed = table.constraints.layouts or get_args(LayoutName)
@@ -88,7 +90,7 @@ class Continuity:
             if set(allowed) == {"replicated"}:
                 raise lost(key, "is not data-parallel")
             table = table.constrained(replicas=False)
-        if (table.optimizer or common) == "rowwise_adagrad":
+        if running.keeps_bands:
             return table.constrained(band_widths=running.band_widths)
         return table
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import (
-    CacheParams,
     EmbeddingModuleShardingPlan,
     ParameterSharding,
     ShardingPlan,
@@ -28,18 +26,21 @@ from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
     TableKey,
+    collections_to_shard,
     describe_tables,
     find_collections,
+    needs_whole_rows_in,
     plan_target,
 )
 from coshard_torch.planning.constraints import PLAIN_KERNELS
+from coshard_torch.planning.kernel_options import kernel_options_of, stock_fields
 from coshard_torch.planning.machines import machine_of, placement_of
 from coshard_torch.sharding.collection_plan import (
-    HANDED_ON,
     CollectionPlan,
     TablePlan,
     fused_params_of,
     layout_of,
+    unasked_bands,
 )
 from coshard_torch.sharding.sharder import sharders as our_sharders
 from coshard_torch.upstream.torch import EnumerableShardingSpec, ShardMetadata
@@ -54,7 +55,7 @@ def sharding_plan(plan: Plan | StrPath, model: nn.Module, sharders: Sequence[Any
     plan = as_plan(plan)
     if sharders is None:
         sharders = get_default_sharders() if plan.runner.is_stock else our_sharders()
-    return to_sharding_plan(plan, find_collections(model, sharders), {})
+    return to_sharding_plan(plan, collections_to_shard(model, sharders))
 
 
 def import_plan(
@@ -71,17 +72,22 @@ def import_plan(
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
     collections = find_collections(model, our_sharders() if is_ours else get_default_sharders())
     workload = describe_tables(collections, batch_size, constraints or {}, machine.compute_device)
-    workload = workload.replace(constraints=[{"tables": "*", "column_splits": True}])
     sources = ((collection.path, name) for collection in collections for name in collection.weights)
     layouts = {}
+    tables = []
     for (path, name), table in zip(sources, workload.tables, strict=True):
         try:
             if name not in stock_plan.plan.get(path, {}):
                 raise InputError(f"the ShardingPlan has no entry for it under {path!r}")
-            layouts[table.name] = layout_of(stock_plan.plan[path][name], table.shape, machine.world_size)
+            entry = stock_plan.plan[path][name]
+            layouts[table.name] = layout_of(entry, table.shape, machine.world_size)
             layouts[table.name].check(table.shape, machine.world_size, table.pooled)
         except InputError as error:
             raise InputError(f"table {name!r}: {error}") from None
+        if not isinstance(entry, TablePlan):
+            table = table.model_copy(update={"kernel_options": kernel_options_of(entry)})
+        tables.append(table)
+    workload = workload.replace(tables=tables, constraints=[{"tables": "*", "column_splits": True}])
     return api.Plan(workload, machine, plan_target(collections), layouts)
 
 
@@ -103,33 +109,35 @@ def planned_name(plan: Plan, path: str, name: str) -> str:
     return planned
 
 
-def collection_plan(
-    plan: Plan, names: Mapping[str, str], constraints: Mapping[str, Any] | None = None
-) -> CollectionPlan:
+def collection_plan(plan: Plan, names: Mapping[str, str]) -> CollectionPlan:
     """`names` maps a collection's tables to their names in the plan."""
-    tables = {
-        name: table_plan(plan, planned, (constraints or {}).get(name)) for name, planned in names.items()
-    }
+    tables = {name: table_plan(plan, planned) for name, planned in names.items()}
     return CollectionPlan(tables, plan.world_size, plan.machine.pod_ranks, plan.exchange_dtype, plan.digest)
 
 
-def table_plan(plan: Plan, name: str, wanted: Any = None) -> TablePlan:
+def table_plan(plan: Plan, name: str) -> TablePlan:
     """In a plan for stock sharders, every data-parallel table is on the dense kernel."""
-    table, layout = plan.tables[name], plan.layouts[name]
+    table = plan.tables[name]
+    layout = plan.layouts[name]
     is_stock = plan.runner_of(table).is_stock
     is_dense = table.dense_kernel or (is_stock and kind_of(layout, table.shape) == "replicated")
-    kernel = "dense" if is_dense else "fused"
-    return TablePlan(layout, table.shape, fused_params_of(wanted), kernel, table.dense_optimizer_only)
+    return TablePlan(
+        layout,
+        table.shape,
+        fused_params=fused_params_of(stock_fields(table.kernel_options)),
+        compute_kernel="dense" if is_dense else "fused",
+        dense_optimizer_only=table.dense_optimizer_only,
+        has_unasked_bands=_has_unasked_bands(plan, name),
+        row_rule=plan.workload.row_rules.get(name),
+    )
 
 
 def to_sharding_plan(
-    plan: Plan,
-    collections: Sequence[Collection],
-    constraints: Mapping[str, Any],
-    stated: Mapping[TableKey, Any] | None = None,
+    plan: Plan, collections: Sequence[Collection], stated: Mapping[TableKey, Any] | None = None
 ) -> Any:
     """`stated` has the entries of the tables with options of their own, if the plan has just been made."""
-    entries, unused = {}, dict.fromkeys(plan.tables)
+    entries: dict[str, Any] = {}
+    unused = dict.fromkeys(plan.tables)
     for collection in collections:
         names = {name: planned_name(plan, collection.path, name) for name in collection.weights}
         for name, planned in names.items():
@@ -145,15 +153,20 @@ def to_sharding_plan(
                 )
         members = [(plan.tables[planned], plan.layouts[planned]) for planned in names.values()]
         if collection.is_ours and not any(table.options for table, _ in members):
-            entries[collection.path] = collection_plan(plan, names, constraints)
+            entries[collection.path] = collection_plan(plan, names)
+            entries[collection.path].has_several_paths = collection.has_several_paths
             continue
+        for name, planned in names.items():
+            if _has_unasked_bands(plan, planned) and needs_whole_rows_in(collection, name):
+                raise unasked_bands(name)
         entries[collection.path] = EmbeddingModuleShardingPlan(
             {
-                name: (stated or {}).get((collection.path, name))
-                or _parameter_sharding(plan, planned, constraints.get(name))
+                name: (stated or {}).get((collection.path, name)) or _parameter_sharding(plan, planned)
                 for name, planned in names.items()
             }
         )
+        for name, planned in names.items():
+            entries[collection.path][name].row_rule = plan.workload.row_rules.get(planned)
         if modelled := [member for member in members if not member[0].options]:
             stock_target_of(modelled[0][0]).check_collection(modelled)
     if unused:
@@ -163,7 +176,14 @@ def to_sharding_plan(
     return ShardingPlan(entries)
 
 
-def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
+def _has_unasked_bands(plan: Plan, name: str) -> bool:
+    table = plan.tables[name]
+    if table.optimizer == "rowwise_adagrad" or table.options or table.constraints.ask_for_column_splits:
+        return False
+    return any(len(strip.columns) < table.embedding_dim for strip in plan.layouts[name].strips(table.shape))
+
+
+def _parameter_sharding(plan: Plan, name: str) -> Any:
     machine = plan.machine
     stock = stock_target_of(plan.tables[name]).sharding(plan.tables[name], plan.layouts[name], machine)
     if stock.compute_kernel.replace("quant", "fused") not in PLAIN_KERNELS:
@@ -178,11 +198,6 @@ def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
             f"table {name!r} is cut over a pod of {machine.pod_size} hosts, and stock sharders would group "
             f"ranks otherwise; set TOPOLOGY_DOMAIN_MULTIPLE={machine.pod_size}, or plan again with pod_size 1"
         )
-    cache = copy.copy(getattr(wanted, "cache_params", None))
-    if stock.cache_load_factor is not None:
-        cache = cache or CacheParams()
-        cache.load_factor = stock.cache_load_factor
-
     spec = None
     if stock.sharding_type != "data_parallel":
         try:
@@ -198,6 +213,5 @@ def _parameter_sharding(plan: Plan, name: str, wanted: Any) -> Any:
         compute_kernel=stock.compute_kernel,
         ranks=[shard.rank for shard in stock.shards],
         sharding_spec=spec,
-        cache_params=cache,
-        **{field: getattr(wanted, field, None) for field in HANDED_ON},
+        **stock_fields(plan.tables[name].kernel_options, stock.cache_load_factor),
     )

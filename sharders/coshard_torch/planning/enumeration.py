@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from math import ceil, prod
 from typing import Any
@@ -28,6 +28,7 @@ from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
 from coshard_torch.planning.collections import Collection, TableKey, optimizer_of
 from coshard_torch.planning.constraints import PLAIN_KERNELS, asked_for, has_plain_sharder
+from coshard_torch.planning.kernel_options import kernel_options_of
 from coshard_torch.planning.machines import placement_of, stock_topology
 from coshard_torch.sharding.tables import table_of
 from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder, Enumerator, unasked_storage
@@ -59,6 +60,8 @@ class Enumeration:
         self._machine, self._batch_size, self._constraints = machine, batch_size, constraints
         self.tables: dict[TableKey, Table] = {}
         self.options: dict[TableKey, list[Any]] = {}
+        # By collection, the tables that TorchRec's plain sharders run.
+        self._plain: dict[str, list[Table]] = defaultdict(list)
         if enumerator is None:
             listed = self._by_default(model, collections)
         else:
@@ -76,6 +79,26 @@ class Enumeration:
         table = self.tables[key]
         self.tables[key] = table.model_copy(update={"options": tuple(table.options[n] for n in numbers)})
         self.options[key] = [self.options[key][n] for n in numbers]
+
+    def prefer_whole_rows(self, keys: Iterable[TableKey]) -> None:
+        """Leaves out these tables' column splits. If a table has nothing else, they were asked for."""
+        for key in keys:
+            options = self.tables[key].options if key in self.tables else ()
+            if whole := [number for number, option in enumerate(options) if option.bands == 1]:
+                self.keep(key, whole)
+
+    def check(self, plan: Plan, names: Mapping[TableKey, str]) -> None:
+        """Refuses means that stock sharders would get wrong. Such an option is there only if no other is."""
+        for path, tables in self._plain.items():
+            members = [(table, plan.layouts[names[path, table.name]]) for table in tables]
+            TORCHREC.check_collection(members)
+            for table, layout in members:
+                strips = layout.strips(table.shape)
+                if table.pooling == "mean" and strips[0].cuts and strips[0].columns != strips[-1].columns:
+                    raise InputError(
+                        f"table {table.name!r} is mean-pooled, and stock sharders get that wrong in a grid; "
+                        "allow another sharding type, or use Coshard's sharders"
+                    )
 
     def count_disks(self, disk_bytes: float) -> None:
         """The search packs no disks. So a shard is charged the share of host memory that it takes of a disk,
@@ -154,11 +177,14 @@ class Enumeration:
             "pooling": "sum" if first.is_pooled else "sequence",
             "optimizer": optimizer_of(collection, name),
             "options": [_stated(option) for option in options],
+            "kernel_options": kernel_options_of(first),
             "tower": None
             if first.dependency is None or self._machine.pods == 1
             else first.dependency or "tower",
         }
         self.tables[key], self.options[key] = validate(Table, Document(f"table {name!r}", data)), options
+        if _is_plain(collection, name):
+            self._plain[collection.path].append(table_of(*collection.configs[name]))
         sound = [
             n for n, each in enumerate(self.tables[key].options) if self._is_sound(collection, name, each)
         ]
@@ -180,18 +206,22 @@ class Enumeration:
         return NO_SPLIT_MEANS if is_mean and option.count > option.bands else None
 
     def _is_sound(self, collection: Collection, name: str, option: StatedOption) -> bool:
-        """Options that are known to fail, or to give wrong results, are taken only if there is no other."""
+        """An unsound option is kept only if there is no other. It then fails, or `check` refuses it."""
         machine = self._machine
         if "uvm" in option.compute_kernel and (machine.on_cpu or not machine.host_memory):
             return False
         if collection.is_ours or option.compute_kernel not in PLAIN_KERNELS:
             return not collection.is_ours or option.compute_kernel in PLAIN_KERNELS
-        if not has_plain_sharder(collection.sharder) or not _is_modelled(collection, name, None):
+        if not _is_plain(collection, name):
             return True
         table = table_of(*collection.configs[name], optimizer=optimizer_of(collection, name))
         recipe = recipe_of(table, option)
         is_split_mean = table.pooling == "mean" and recipe.parts > 1
         return not (TORCHREC.refusal(table, recipe, machine) or recipe.row_counts or is_split_mean)
+
+
+def _is_plain(collection: Collection, name: str) -> bool:
+    return has_plain_sharder(collection.sharder) and _is_modelled(collection, name, None)
 
 
 def _is_modelled(collection: Collection, name: str, wanted: Any) -> bool:

@@ -27,7 +27,7 @@ from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
     TableKey,
-    find_collections,
+    collections_to_shard,
     with_only,
 )
 from coshard_torch.planning.conversion import to_sharding_plan
@@ -53,6 +53,9 @@ class Planner(ShardingPlanner):
     `start_from` is the plan that runs now: a `ShardingPlan`, a `coshard.Plan` or its file. The new plan stays
     close to it, and the checkpoints that were saved under it still load. `workload` is a `coshard.Workload`
     or its file, and gives the tables their measured skew and pooling.
+
+    Cutting a table's columns changes what a row-wise optimizer does. So it is done only where the
+    constraints or `start_from` ask for it, or with `column_splits`.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Planner(ShardingPlanner):
         pipeline: Pipeline | None = None,
         start_from: Any = None,
         workload: Workload | StrPath | None = None,
+        column_splits: bool = False,
     ) -> None:
         unsupported = {
             "performance_model": (performance_model, "Coshard judges a plan by its own timeline"),
@@ -110,6 +114,7 @@ class Planner(ShardingPlanner):
             debug,
             start_from,
             measured,
+            column_splits,
             {name: value for name, value in {"dense_ms": dense_ms, "pipeline": pipeline}.items() if value},
         )
         self.last_plan: Plan | None = None
@@ -117,8 +122,8 @@ class Planner(ShardingPlanner):
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
         """The `ShardingPlan`. It is the same on every rank that is given the same inputs."""
         sharders = get_default_sharders() if sharders is None else sharders
-        collections = find_collections(module, sharders)
         with _as_planner_errors():
+            collections = collections_to_shard(module, sharders)
             return self._adopt(*self._search(module, sharders, collections, None), collections)
 
     def collective_plan(
@@ -128,7 +133,9 @@ class Planner(ShardingPlanner):
         if not dist.is_initialized():
             raise _Refused("collective_plan needs a running job; call plan() instead")
         sharders = get_default_sharders() if sharders is None else sharders
-        group, collections = Group(pg), find_collections(module, sharders)
+        group = Group(pg)
+        with _as_planner_errors():
+            collections = collections_to_shard(module, sharders)
         outcome: dict[str, Any] = {}
         cause = None
         if group.rank == 0:
@@ -172,7 +179,7 @@ class Planner(ShardingPlanner):
             return ShardingPlan({})
         if self._wishes.enumerator is not None:
             collections = with_only(collections, stated)
-        return to_sharding_plan(plan, collections, self._wishes.constraints, stated)
+        return to_sharding_plan(plan, collections, stated)
 
 
 @contextmanager

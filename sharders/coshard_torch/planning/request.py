@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,28 +13,33 @@ import numpy as np
 from torch import nn
 from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
 
-from coshard.errors import NoPlanError
+from coshard.errors import InputError, NoPlanError
 from coshard.plan.model import Plan
 from coshard.planning.attempt import draft
 from coshard.planning.planner import search
 from coshard.planning.replan import TOLERANCE, replan
-from coshard.report.summary import banded_accumulators
 from coshard.topology.machine import Machine
 from coshard.workload.model import Workload
 from coshard_torch.planning.collections import (
     Collection,
     TableKey,
     describe_tables,
+    needs_whole_rows_in,
     plan_target,
     planned_names,
     with_only,
 )
+from coshard_torch.planning.constraints import wants_column_splits
 from coshard_torch.planning.continuity import Continuity, lost
 from coshard_torch.planning.conversion import to_sharding_plan
 from coshard_torch.planning.enumeration import Enumeration
 from coshard_torch.planning.machines import reserved, stock_topology
 from coshard_torch.planning.measured import with_measured
 from coshard_torch.planning.stats import modelled_option, summary_of
+from coshard_torch.upstream.torchrec import constraints_of
+
+# A smaller gain is within the search's own tolerance.
+_GAIN_WORTH_TELLING = 0.01
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Wishes:
     debug: bool
     start_from: Any
     measured: Workload | None
+    column_splits: bool
     step: Mapping[str, Any]
 
 
@@ -76,9 +83,7 @@ class Request:
             self._continuity = Continuity(wishes.start_from, collections, machine.world_size)
             for key, running in self._continuity.running.items():
                 if (table := listed.tables.get(key)) is not None:
-                    if not (
-                        same := [n for n, each in enumerate(table.options) if running.allows(table, each)]
-                    ):
+                    if not (same := [n for n, each in enumerate(table.options) if running.allows(each)]):
                         raise lost(
                             key,
                             f"has the kernel {running.compute_kernel} and {len(running.band_widths)} bands",
@@ -86,20 +91,26 @@ class Request:
                     listed.keep(key, same)
 
     def plan(self) -> Plan:
-        plan = self._search()
-        disks = np.array([getattr(device.storage, "ssd", 0) for device in self._topology.devices])
-        if (self._on_disks(plan) > disks).any():
-            self._listed.count_disks(disks.min())
-            if (self._on_disks(plan := self._search()) > disks).any():
-                raise NoPlanError(
-                    "no plan was found that fits the ranks' disks; raise the topology's ssd_cap"
-                )
-        if split := [
-            name for name in banded_accumulators(plan) if not plan.tables[name].constraints.band_widths
-        ]:
+        """If column splits are held back from some tables, it says what they would gain."""
+        unsplit = self._tables_to_keep_whole()
+        with_splits = None
+        if unsplit:
+            with suppress(NoPlanError, InputError):
+                with_splits = self._search(splittable=self._names)
+            self._listed.prefer_whole_rows(unsplit)
+        try:
+            plan = self._search_within_disks(splittable=self._names.keys() - unsplit)
+        except NoPlanError as error:
+            if with_splits is None:
+                raise
+            remedy = "  - pass column_splits=True, which changes what a row-wise optimizer does"
+            raise NoPlanError(f"{error}\n{remedy}", error.proved, constraints_at_fault=True) from None
+        self._listed.check(plan, self._names)
+        if with_splits and with_splits.step_ms < (1 - _GAIN_WORTH_TELLING) * plan.step_ms:
             warnings.warn(
-                "as in TorchRec, a column split gives each band its own row-wise Adagrad accumulator, which "
-                f"changes the arithmetic of {', '.join(split)}; min_partition can forbid it",
+                f"column_splits=True would take the modelled step from {plan.step_ms:.4g} ms to "
+                f"{with_splits.step_ms:.4g} ms ({1 - with_splits.step_ms / plan.step_ms:.0%} less). It is "
+                "off because it changes a row-wise optimizer: each band of columns gets its own accumulator",
                 stacklevel=4,
             )
         return plan
@@ -113,7 +124,7 @@ class Request:
         if not (wishes := self._wishes).stats:
             return
         options = self._listed.chosen(plan, self._names)
-        entries = to_sharding_plan(plan, self.collections, wishes.constraints, self.stated_entries(plan)).plan
+        entries = to_sharding_plan(plan, self.collections, self.stated_entries(plan)).plan
         for collection in self.collections:
             modelled = [
                 modelled_option(plan, self._names[collection.path, name], collection, name)
@@ -140,7 +151,30 @@ class Request:
                 debug=wishes.debug,
             )
 
-    def _search(self) -> Plan:
+    def _tables_to_keep_whole(self) -> set[TableKey]:
+        """Those with a row-wise optimizer, unless something asks for bands. `start_from` keeps its own."""
+        if self._wishes.column_splits:
+            return set()
+        constraints = constraints_of(self._wishes.enumerator) | dict(self._wishes.constraints)
+        running = self._continuity.running if self._continuity else {}
+        return {
+            (collection.path, name)
+            for collection in self.collections
+            for name in collection.weights
+            if needs_whole_rows_in(collection, name) and not wants_column_splits(constraints.get(name))
+        } - set(running)
+
+    def _search_within_disks(self, splittable: Container[TableKey]) -> Plan:
+        disks = np.array([getattr(device.storage, "ssd", 0) for device in self._topology.devices])
+        plan = self._search(splittable)
+        if (self._on_disks(plan) > disks).any():
+            self._listed.count_disks(disks.min())
+            plan = self._search(splittable)
+        if (self._on_disks(plan) > disks).any():
+            raise NoPlanError("no plan was found that fits the ranks' disks; raise the topology's ssd_cap")
+        return plan
+
+    def _search(self, splittable: Container[TableKey]) -> Plan:
         wishes, collections, continuity = self._wishes, self.collections, self._continuity
         workload = describe_tables(
             collections,
@@ -148,6 +182,7 @@ class Request:
             wishes.constraints,
             self._machine.compute_device,
             self._listed.tables,
+            splittable,
         )
         if wishes.measured:
             workload = with_measured(workload, wishes.measured)
@@ -163,16 +198,13 @@ class Request:
         if continuity:
             ours = {each.path for each in collections if each.is_ours}
             tables = [
-                table
-                if table.options
-                else continuity.constrained(key, table, key[0] in ours, workload.optimizer)
+                table if table.options else continuity.constrained(key, table, key[0] in ours)
                 for key, table in zip(self._names, tables, strict=True)
             ]
         workload = workload.replace(
             tables=tables,
             reserve=reserve,
             exchange_dtype=next((each.sharder.exchange_dtype for each in collections if each.is_ours), None),
-            constraints=[{"tables": "*", "column_splits": True}],
             **wishes.step,
         )
         blank = draft(workload, machine, plan_target(collections, self._listed.tables))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +11,23 @@ from torch import Tensor
 
 from coshard.errors import InputError
 from coshard.files.document import format_json
-from coshard.files.text import write_text
+from coshard.workload.log_schema import RowRule
 from coshard.workload.model import Workload
 from coshard.workload.table import DataType
 from coshard_torch.checkpoint import folder
+from coshard_torch.checkpoint.collisions import is_map, map_keys
 from coshard_torch.checkpoint.contents import Contents
-from coshard_torch.checkpoint.keys import MODEL, matching_tables, table_name
-from coshard_torch.serving.files import Streamed, whole_folder, write_safetensors
+from coshard_torch.checkpoint.integrity import check_files
+from coshard_torch.checkpoint.keys import MODEL, matching_tables
+from coshard_torch.checkpoint.unpickling import to_bytes
+from coshard_torch.serving.files import Streamed, whole_folder, write_durably, write_safetensors
 from coshard_torch.serving.rows import STORED_AS, WIDTH_MULTIPLE, converted, stored_width
+from coshard_torch.upstream.torch import tree_leaves
 
 INDEX = "model.safetensors.index.json"
-# The key of a checkpoint's `extra` under which the trainer keeps `id_records`.
-IDS = "coshard_ids"
+_EXTRA_STATE = "extra_state.pt"
 _VERSION = 1
-_VALUES_AT_ONCE = 2**22
-
-
-def id_records(workload: Workload) -> dict[str, dict[str, Any]]:
-    """For each table that was profiled, what a server needs to map raw ids to the same rows."""
-    if (schema := workload.data) is None:
-        return {}
-    return {
-        table.name: {
-            "column": table.name,
-            "hash_version": schema.hash_version,
-            "salt": schema.ids[table.name].salt,
-            "separator": schema.ids[table.name].separator,
-            "rows": table.num_embeddings,
-        }
-        for table in workload.tables
-        if table.name in schema.ids
-    }
+_DIVERGED = "check whether the training diverged"
 
 
 def export_checkpoint(
@@ -58,42 +43,75 @@ def export_checkpoint(
         raise InputError(f"{checkpoint}: no checkpoint has been saved there; check the path")
     with whole_folder(output) as draft:
         progress("checking the checkpoint's files")
-        manifest = folder.verified(path)
+        check_files(path)
         saved = Contents(path)
-        tensors = [key for key in saved.own_key if key.startswith(MODEL) and saved.shape(key) is not None]
-        tables = matching_tables(
-            [key for key in tensors if len(saved.shape(key) or ()) == 2], patterns or ["*"], str(path)
+        names = {key: table.name for key, table in saved.tables.items()}
+        rules = _row_rules(saved, workload)
+        tables = matching_tables(names, patterns or ["*"], str(path))
+        described = {key: _described(saved, key, data_type, rules.get(key)) for key in tables}
+        files = {}
+        for number, key in enumerate(tables):
+            # A whole export has the map with the rest of the model's state.
+            maps = map_keys(key, saved.own_key).values() if patterns else ()
+            table = _table(saved, key, described[key]["dtype"], progress)
+            files[f"table-{number:05}.safetensors"] = [table, *(_as_saved(saved, each) for each in maps)]
+        rest = (
+            [] if patterns else [key for key in saved.own_key if key.startswith(MODEL) and key not in names]
         )
-        ids = id_records(workload) if workload else (manifest.extra.get(IDS, {}) if manifest else {})
-        described = {key: _described(saved, key, data_type, ids) for key in tables}
-        files = {
-            f"table-{number:05}.safetensors": [_table(saved, key, each["dtype"], progress)]
-            for number, (key, each) in enumerate(described.items())
+        if dense := [_as_saved(saved, key) for key in rest if saved.shape(key) is not None]:
+            files["dense.safetensors"] = dense
+        extra_state = {
+            key.removeprefix(MODEL): _object(saved, key) for key in rest if saved.shape(key) is None
         }
-        if not patterns and (rest := [key for key in tensors if key not in described]):
-            files["dense.safetensors"] = [_as_saved(saved, key) for key in rest]
-        index = {
-            "format": "coshard-serving",
-            "version": _VERSION,
-            "metadata": {
-                "total_size": sum(each.size for streams in files.values() for each in streams),
-                "step": manifest and manifest.step,
-                "output_order": manifest.output_order if manifest else {},
-            },
-            "tables": {key.removeprefix(MODEL): each for key, each in described.items()},
-            "weight_map": {each.key: name for name, streams in files.items() for each in streams},
-        }
+        index = _index(saved, described, files)
+        if extra_state:
+            index["extra_state"] = dict.fromkeys(extra_state, _EXTRA_STATE)
+            write_durably(draft / _EXTRA_STATE, [to_bytes(extra_state, "the modules' extra state")])
         for name, streams in files.items():
             write_safetensors(draft / name, streams)
-        write_text(draft / INDEX, format_json(index, depth=2) + "\n")
+        write_durably(draft / INDEX, [format_json(index, depth=2).encode(), b"\n"])
     return index
 
 
-def _described(
-    saved: Contents, key: str, data_type: DataType | None, ids: Mapping[str, Any]
+def _index(
+    saved: Contents, tables: Mapping[str, Any], files: Mapping[str, Sequence[Streamed]]
 ) -> dict[str, Any]:
-    (rows, width), name = saved.described[key].size, table_name(key) or key
-    own = saved.described[key].properties.dtype
+    return {
+        "format": "coshard-serving",
+        "version": _VERSION,
+        "metadata": {
+            "total_size": sum(each.size for streams in files.values() for each in streams),
+            "step": saved.manifest.step if saved.manifest else None,
+            "output_order": saved.manifest.output_order if saved.manifest else {},
+        },
+        "tables": {key.removeprefix(MODEL): each for key, each in tables.items()},
+        "weight_map": {each.key: name for name, streams in files.items() for each in streams},
+    }
+
+
+def _row_rules(saved: Contents, workload: Workload | None) -> dict[str, RowRule]:
+    """By each table's key. A workload may add to what the checkpoint says, but never contradict it."""
+    given = workload.row_rules if workload else {}
+    rules = {}
+    for key, table in saved.tables.items():
+        stated = given.get(table.ids.column if table.ids else table.name)
+        if table.ids and stated and (change := table.ids.change_to(stated)):
+            raise saved.refusal(
+                f"table {table.name!r} was not trained from this workload, for {change}; leave --workload out"
+            )
+        if rule := table.ids or stated:
+            rules[key] = rule
+    if workload and not rules:
+        raise saved.refusal(
+            "the workload says of none of its tables how ids become rows; give the profiled one"
+        )
+    return rules
+
+
+def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowRule | None) -> dict[str, Any]:
+    name = saved.tables[key].name
+    rows, width = saved.described(key).size
+    own = saved.described(key).properties.dtype
     if not own.is_floating_point:
         raise saved.refusal(
             f"table {name!r} is quantised already; export the checkpoint that it was trained into"
@@ -104,9 +122,9 @@ def _described(
             f"table {name!r} has {width} columns, and {data_type} needs a multiple of {multiple}; "
             "export it apart, with --tables and another --dtype"
         )
-    if name in ids and ids[name]["salt"] is not None and ids[name]["rows"] != rows:
+    if rule and rule.salt is not None and rule.rows != rows:
         raise saved.refusal(
-            f"table {name!r} has {rows:,} rows, and its ids are hashed into {ids[name]['rows']:,}; "
+            f"table {name!r} has {rows:,} rows, and its ids are hashed into {rule.rows:,}; "
             "give the workload that it was trained from"
         )
     return {
@@ -114,41 +132,54 @@ def _described(
         "num_embeddings": rows,
         "embedding_dim": width,
         "dtype": data_type,
-        "ids": ids.get(name),
+        "ids": rule.model_dump() | {"rows": rows} if rule else None,
     }
 
 
 def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[str], None]) -> Streamed:
-    (rows, width), limit = (
-        saved.described[key].size,
-        torch.finfo(torch.float32 if data_type == "fp32" else torch.float16).max,
-    )
+    name = saved.tables[key].name
+    rows, width = saved.described(key).size
+    limit = torch.finfo(torch.float32 if data_type == "fp32" else torch.float16).max
 
     def blocks() -> Iterator[Tensor]:
-        for first, block in _blocks(saved, key):
-            progress(f"writing {table_name(key)}, at row {first:,} of {rows:,}")
+        for first, block in saved.blocks(key):
+            progress(f"writing {name}, at row {first:,} of {rows:,}")
             # A comparison with NaN is false, so this finds those too.
-            if not (is_sound := block.abs().amax(dim=1) <= limit).all():
+            if not (is_sound := block.abs().amax(dim=1).float() <= limit).all():
+                row = first + int(is_sound.int().argmin())
                 raise saved.refusal(
-                    f"row {first + int(is_sound.int().argmin())} of table {table_name(key)!r} has a value "
-                    "that "
-                    f"{data_type} cannot hold; check whether the training diverged"
+                    f"row {row} of table {name!r} has a value that {data_type} cannot hold; {_DIVERGED}"
                 )
             yield converted(block, data_type)
 
-    return Streamed(
-        key.removeprefix(MODEL), STORED_AS[data_type], (rows, stored_width(width, data_type)), blocks()
-    )
+    shape = rows, stored_width(width, data_type)
+    return Streamed(key.removeprefix(MODEL), STORED_AS[data_type], shape, blocks())
 
 
 def _as_saved(saved: Contents, key: str) -> Streamed:
-    described = saved.described[key]
-    blocks = (block for _, block in _blocks(saved, key))
+    described = saved.described(key)
+    if is_map(key) and len(described.chunks) > 1:
+        raise saved.refusal(
+            f"{key} is a part of a managed-collision map that is right only on the {len(described.chunks)} "
+            "ranks that trained it; serve it from the checkpoint, and name the other tables with --tables"
+        )
+    if saved.manifest and key in saved.manifest.diverged_parameters:
+        raise saved.refusal(f"{key} is not finite; {_DIVERGED}")
+    blocks = (_without_nan(saved, key, block) for _, block in saved.blocks(key))
     return Streamed(key.removeprefix(MODEL), described.properties.dtype, tuple(described.size), blocks)
 
 
-def _blocks(saved: Contents, key: str) -> Iterator[tuple[int, Tensor]]:
-    rows, *sides = saved.shape(key) or (1,)
-    at_once = max(1, _VALUES_AT_ONCE // max(prod(sides), 1))
-    for first in range(0, rows if all(sides) else 0, at_once):
-        yield first, saved.read_rows(key, range(first, min(first + at_once, rows)))
+def _object(saved: Contents, key: str) -> Any:
+    """What a module keeps by `get_extra_state`."""
+    value = saved.read(key)
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, float | Tensor):
+            _without_nan(saved, key, torch.as_tensor(leaf))
+    return value
+
+
+def _without_nan(saved: Contents, key: str, values: Tensor) -> Tensor:
+    """A buffer, such as a mask, may well be infinite."""
+    if values.isnan().any():
+        raise saved.refusal(f"{key} has NaN; {_DIVERGED}")
+    return values

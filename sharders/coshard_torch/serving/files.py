@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +65,15 @@ def write_safetensors(path: Path, tensors: Sequence[Streamed]) -> None:
         start += each.size
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
+    blocks = (block for each in tensors for block in each.blocks)
+    values = (block.contiguous().view(-1).view(torch.uint8).numpy().data for block in blocks)
+    write_durably(path, chain([len(text).to_bytes(8, "little") + text], values))
+
+
+def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """It makes no folder, so it fails if another export has cleared this draft away."""
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for each in tensors:
-            for block in each.blocks:
-                file.write(block.contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.writelines(parts)
         file.flush()
         os.fsync(file.fileno())
 
@@ -80,6 +86,9 @@ def whole_folder(folder: Path) -> Iterator[Path]:
     final = folder.resolve()
     draft = final.with_name(f".{final.name}.unfinished-{uuid.uuid4().hex[:8]}")
     try:
+        # An export that was killed has left its draft.
+        for stale in list(final.parent.glob(f".{glob.escape(final.name)}.unfinished-*")):
+            shutil.rmtree(stale.rename(draft))
         draft.mkdir(parents=True)
         yield draft
         sync(draft)

@@ -8,24 +8,26 @@ from dataclasses import dataclass, replace
 import torch
 
 from coshard.errors import InputError
+from coshard.workload.model import ExchangeDtype
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.context import Settings
 from coshard_torch.engine.engine import Engine
 from coshard_torch.engine.start_up import checked_backend
-from coshard_torch.sharding.collection_plan import CollectionPlan
+from coshard_torch.sharding.collection_plan import CollectionPlan, unasked_bands
 from coshard_torch.stores.optimizer import OptimizerSpec
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A collection's tables with their plan."""
+    """A collection's tables with their plan. `exchange_dtype` is the sharder's, and overrides any plan's."""
 
     tables: Sequence[Table]
     optimizers: Sequence[OptimizerSpec]
     plan: CollectionPlan
     settings: Settings
+    exchange_dtype: ExchangeDtype | None
     output_dtype: torch.dtype
 
     def checked(self, world_size: int) -> Blueprint:
@@ -45,6 +47,8 @@ class Blueprint:
                 plan[table.name].layout.check(table.shape, world_size, table.pooled)
             except InputError as error:
                 raise InputError(f"the plan does not suit table {table.name!r}: {error}") from None
+            if plan[table.name].has_unasked_bands and any(state.per_row for state in optimizer.states):
+                raise unasked_bands(table.name)
             tiles = plan[table.name].layout.tiles(table.shape) if optimizer.external else []
             if len(tiles) > 1 or any(len(tile.holders) < world_size for tile in tiles):
                 raise InputError(
@@ -61,11 +65,15 @@ class Blueprint:
             (kinds[spec], spec.name, spec.external, spec.frozen, spec.needs_rows_read)
             for spec in self.optimizers
         ]
-        return self.plan.digest(tables, optimizers, replace(self.settings, kernel="auto"))
+        return self.plan.digest(tables, optimizers, replace(self._settings_under_plan(), kernel="auto"))
 
     def build(self, group: Group, device: torch.device) -> Engine:
         """Every rank calls this. If any of them fails, all raise."""
-        layouts, settings = [self.plan[table.name].layout for table in self.tables], self.settings
+        layouts = [self.plan[table.name].layout for table in self.tables]
+        settings = self._settings_under_plan()
         backend = checked_backend(group, device, settings.kernel, self.tables, self.optimizers)
         given = self.tables, layouts, self.optimizers, group, self.plan.local_world_size
         return together(group, lambda: Engine(*given, device, settings, backend))
+
+    def _settings_under_plan(self) -> Settings:
+        return replace(self.settings, exchange_dtype=self.exchange_dtype or self.plan.exchange_dtype)

@@ -15,10 +15,11 @@ from coshard.placement.layout import Layout, TableShape
 from coshard.plan.layout_data import layout_to_data
 from coshard.plan.model import digest_of
 from coshard.targets.stock_form import StockShard, StockSharding, from_stock
+from coshard.workload.log_schema import RowRule
 from coshard.workload.model import ExchangeDtype
 
 # The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.
-HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
+_HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
 # TorchRec's, for a cached table that states none.
 _DEFAULT_CACHE_FRACTION = 0.2
 
@@ -29,13 +30,18 @@ class _NotForStockSharders(InputError, AttributeError):
 
 @dataclass(frozen=True)
 class TablePlan:
-    """Has the attributes of a `ParameterSharding` that scripts print."""
+    """Has the attributes of a `ParameterSharding` that scripts print.
+
+    With `has_unasked_bands`, the planner cut the columns in the belief that this changes no arithmetic.
+    """
 
     layout: Layout
     shape: TableShape
     fused_params: Mapping[str, Any] = field(default_factory=dict)
     compute_kernel: str = "fused"
     dense_optimizer_only: bool = False
+    has_unasked_bands: bool = False
+    row_rule: RowRule | None = None
 
     @property
     def sharding_type(self) -> str:
@@ -57,6 +63,8 @@ class TablePlan:
 
 class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
     """One collection's tables. `plan_digest` is that of the whole plan that they come from."""
+
+    has_several_paths = False
 
     def __init__(
         self,
@@ -82,16 +90,23 @@ class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
         return "".join(f"\n  {name}: {describe(table.layout, table.shape)}" for name, table in self.items())
 
 
+def unasked_bands(table: str) -> InputError:
+    return InputError(
+        f"table {table!r} is split by columns, which changes what its row-wise optimizer does, and the plan "
+        "was made for another optimizer; plan again for this one, or give the table column_splits: true"
+    )
+
+
 def table_plan_of(sharding: Any, shape: TableShape, world_size: int) -> TablePlan:
     """Of one of TorchRec's `ParameterSharding`s."""
     kernel = "dense" if sharding.compute_kernel == "dense" else "fused"
-    return TablePlan(layout_of(sharding, shape, world_size), shape, fused_params_of(sharding), kernel)
+    return TablePlan(layout_of(sharding, shape, world_size), shape, fused_params_of(vars(sharding)), kernel)
 
 
-def fused_params_of(given: Any) -> dict[str, Any]:
-    """What a `ParameterConstraints` or a `ParameterSharding` adds to a sharder's `fused_params`."""
-    cache = getattr(given, "cache_params", None)
-    options = {name: getattr(given, name, None) for name in HANDED_ON}
+def fused_params_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What the fields of a `ParameterSharding` add to a sharder's `fused_params`."""
+    cache = fields.get("cache_params")
+    options = {name: fields.get(name) for name in _HANDED_ON}
     options |= {
         f"cache_{name}": getattr(cache, name, None) for name in ("algorithm", "precision", "reserved_memory")
     }

@@ -55,8 +55,8 @@ class BatchReader:
                 raise InputError(f"has its {name} on {tensor.device}; move it to {self._device}")
         if ids.ndim != 1:
             raise InputError(f"has ids of the shape {tuple(ids.shape)}; they must be one flat run")
-        lengths = lengths if lengths.dtype == torch.int32 else lengths.long()
-        batch = Batch(ids.long().contiguous(), lengths.contiguous().view(-1), self._weights(given))
+        length_type = torch.int32 if lengths.dtype == torch.int32 else torch.int64
+        batch = Batch(_copy(ids, torch.int64), _copy(lengths, length_type).view(-1), self._weights(given))
         shape = BatchShape(self._key_of_feature, bags)
         return batch, shape, self._expansion(given, shape) if is_variable else None
 
@@ -69,7 +69,7 @@ class BatchReader:
         if weights.shape != ids.shape or weights.device != ids.device:
             found = f"weights of the shape {tuple(weights.shape)} on {weights.device}"
             raise InputError(f"has {len(ids):,} ids, and {found}; give each id one weight")
-        return (weights if torch.is_grad_enabled() else weights.detach()).float().contiguous()
+        return _copy(weights, torch.float32)
 
     def _expansion(self, given: Any, shape: BatchShape) -> Expansion | None:
         counts = [shape.bags_by_key[key] for key in shape.key_of_feature]
@@ -83,10 +83,18 @@ class BatchReader:
         # On an accelerator this would make the host wait, so there a bad index fails in the gather.
         if bags.is_cpu and ((bags[rows] < 0) | (bags[rows] >= torch.tensor(counts).unsqueeze(1))).any():
             raise InputError("has inverse_indices past the bags of their feature; mend them")
-        return Expansion(bags, rows)
+        return Expansion(_copy(bags, bags.dtype), rows)
 
     def _positions(self, keys: Sequence[str], kind: str) -> list[int]:
         positions = {key: position for position, key in enumerate(keys)}
+        if len(positions) < len(keys):
+            repeated = next(key for position, key in enumerate(keys) if positions[key] != position)
+            raise InputError(f"has the {kind} {repeated!r} twice; keep one")
         if missing := [name for name in self._features if name not in positions]:
             raise InputError(f"has no {kind} {missing[0]!r}; {suggest(missing[0], keys)}")
         return [positions[name] for name in self._features]
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A step reads its batch until the backward pass, and by then a loader may have refilled the buffer."""
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,12 +19,13 @@ from coshard_torch.engine.autograd import PendingOutput
 from coshard_torch.engine.ids import CountsInFlight, ReceivedIds
 from coshard_torch.engine.vectors import Training
 from coshard_torch.sharding.awaitables import IdStage, Output, SequenceOutput, outside_inference_mode
+from coshard_torch.sharding.blueprint import Blueprint
 from coshard_torch.sharding.collection_plan import CollectionPlan
+from coshard_torch.sharding.first_weights import draw
 from coshard_torch.sharding.inputs import BatchReader, Expansion
 from coshard_torch.sharding.optimizer import TablesOptimizer
 from coshard_torch.sharding.parameters import TableModule
 from coshard_torch.sharding.state import TableStates
-from coshard_torch.sharding.tables import draw_again
 from coshard_torch.sharding.tracking import IdRecorder, NoStockLookups
 from coshard_torch.sharding.variable_batches import expand_bags, expand_sequences
 from coshard_torch.upstream.torchrec import (
@@ -57,12 +59,16 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         module: Any,
         configs: Sequence[Any],
         states: TableStates,
-        plan: CollectionPlan,
-        output_dtype: torch.dtype,
+        blueprint: Blueprint,
+        path: str,
     ) -> None:
         super().__init__()
-        self.configs, self.states, self.module_sharding_plan = list(configs), states, plan
-        engine, self.output_dtype = states.engine, output_dtype
+        self.configs = list(configs)
+        self.states = states
+        self.blueprint = blueprint
+        self.output_dtype = blueprint.output_dtype
+        self.path = path
+        engine = states.engine
         self._tables = [
             TableModule(lambda: self.states, number, not optimizer.frozen)
             for number, optimizer in enumerate(engine.optimizers)
@@ -81,23 +87,37 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._record_ids: IdRecorder | None = None
         self._after_output: Callable[[], None] | None = None
         self._note_parameters()
+        self._frozen_at_first = self._frozen()
+
+    @property
+    def module_sharding_plan(self) -> CollectionPlan:
+        return self.blueprint.plan
 
     @property
     def fused_optimizer(self) -> TablesOptimizer:
         return self._optimizer
 
-    def move_to(self, states: TableStates, plan: CollectionPlan) -> None:
+    def move_to(self, states: TableStates, blueprint: Blueprint) -> None:
         """After a reshard. Steps that are under way go on with the new engine."""
         self.states.engine.successor = states.engine
-        self.states, self.module_sharding_plan = states, plan
+        states.engine.progress = self.states.engine.progress
+        self.states = states
+        self.blueprint = blueprint
         for table in self._tables:
             table.follow()
         self._note_parameters()
 
     def reset_parameters(self) -> None:
-        """As under stock sharders, each table's `init_fn` runs on its shards, and optimizer state stays."""
-        self.states.settle_loans()
-        draw_again(self.states, dict(enumerate(self.configs)))
+        """Draws new first weights, from rank 0's generator. Optimizer state stays, as in TorchRec."""
+        engine = self.states.engine
+        if engine.device.type == "meta":
+            return
+        self.states.settle()
+        seed = engine.group.broadcast_data(int(torch.randint(2**62, (), device="cpu")))
+        for number, config in enumerate(self.configs):
+            draw(self.states, number, config, self.path, seed)
+        self.states.loans.refresh_all()
+        self.states.settle()
 
     def init_data_parallel(self) -> None:
         """Replicas are equal from the start, and their gradients are summed without DDP."""
@@ -110,6 +130,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
 
     def extra_repr(self) -> str:
         return str(self.module_sharding_plan).strip("\n")
+
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        with self.states.engine.threads.lock:
+            return super().forward(*arguments, **named)
 
     def create_context(self) -> Context:
         return Context()
@@ -125,11 +149,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         engine = self.states.engine
         if engine.device.type == "meta":
             raise InputError("this model was sharded on the meta device, so it has no weights to look up")
+        engine.threads.admit_caller()
         try:
             batch, shape, ctx.expansion = self._reader.read(maybe_td_to_kjt(features, None))
         except InputError as error:
             return engine.send_refusal(str(error))
-        return engine.send_counts(batch, shape, self.states.flags())
+        # The ranks compared the tables that were frozen at first when they started.
+        changed = sorted(self._frozen() ^ self._frozen_at_first)
+        freezing = zlib.crc32(bytes(str(changed), "ascii")) if changed else 0
+        return engine.send_counts(batch, shape, self.states.copies.flags(), freezing)
 
     def _look_up(self, received: ReceivedIds) -> PendingOutput:
         engine = self.states.engine
@@ -137,17 +165,18 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             table.refuse_hidden_write()
         self.states.settle(received)
         received = engine.current(received)
-        self._optimizer.push_changes()
-        frozen = frozenset(
-            [number for number, weight in enumerate(self._weights) if not weight.requires_grad]
-        )
-        training = Training(1 / engine.group.size if divides_gradients() else 1.0, frozen)
+        scale = 1 / engine.group.size if divides_gradients() else 1.0
+        # A reshard may replace the states before the update.
+        training = Training(scale, self._frozen(), around_update=lambda: self.states.updating())
         output = PendingOutput(engine, received, training, self._external)
         if self._record_ids:
             self._record_ids(engine, received.bags, self)
         if self._after_output:
             self._after_output()
         return output
+
+    def _frozen(self) -> frozenset[int]:
+        return frozenset([number for number, weight in enumerate(self._weights) if not weight.requires_grad])
 
     def _note_parameters(self) -> None:
         """In plain lists, since a module's attributes are slow to reach and these are read in every step."""

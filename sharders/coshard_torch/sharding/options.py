@@ -65,6 +65,11 @@ def planned_optimizer(options: Mapping[str, Any]) -> Optimizer:
     return "adam" if name == "partial_rowwise_adam" else name
 
 
+def needs_whole_rows(options: Mapping[str, Any]) -> bool:
+    """Whether the optimizer takes a mean or a norm over each row, which a band of columns cannot do."""
+    return any(word in _optimizer_name(options) for word in ("ROWWISE", "LAMB", "LARS"))
+
+
 def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:
     if (name := _OPTIMIZERS.get(_optimizer_name(options))) is None:
         raise InputError(f"the optimizer {_optimizer_name(options)} is not supported; use {_supported()}")

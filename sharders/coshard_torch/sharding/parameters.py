@@ -39,7 +39,7 @@ class TableModule(nn.Module):
             # A tile has moved between the device and host memory, and a parameter cannot follow it there.
             self.weight.data, self.is_hidden = self.weight.new_empty(0), self.is_hidden or bool(len(view))
         self._writes = writes_to(self.weight)
-        states.watch(self._number, self.weight)
+        states.copies.watch(self._number, self.weight)
 
     def refuse_hidden_write(self) -> None:
         writes, self._writes = self._writes, writes_to(self.weight)

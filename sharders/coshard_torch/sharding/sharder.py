@@ -20,10 +20,12 @@ from coshard_torch.engine.context import AllReduce, Settings
 from coshard_torch.engine.transport import Codecs, Quantised
 from coshard_torch.sharding.blueprint import Blueprint
 from coshard_torch.sharding.collection_plan import CollectionPlan, table_plan_of
+from coshard_torch.sharding.first_weights import initialize
 from coshard_torch.sharding.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.sharding.options import fused_options, optimizer_spec, output_dtype
 from coshard_torch.sharding.state import TableStates
-from coshard_torch.sharding.tables import initialize, table_of
+from coshard_torch.sharding.tables import table_of
+from coshard_torch.sharding.ties import SeenWeights, forbid_lookups
 from coshard_torch.stores.optimizer import OptimizerSpec
 from coshard_torch.upstream.torch import declared_optimizers
 from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, divides_gradients
@@ -57,8 +59,9 @@ def sharders(
     if exchange_dtype and qcomm_codecs_registry:
         raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
     settings = Settings(kernel, bad_ids, all_reduce)
+    seen = SeenWeights()
     ours = [
-        kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry)
+        kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry, seen)
         for kind in (BagSharder, SequenceSharder)
     ]
     taken = [sharder.module_type for sharder in ours]
@@ -79,9 +82,13 @@ class CollectionSharder(BaseEmbeddingSharder):
         exchange_dtype: ExchangeDtype | None,
         seed: int | None,
         codecs: Mapping[str, Any] | None,
+        seen: SeenWeights,
     ) -> None:
         super().__init__(fused_params=fused_params, qcomm_codecs_registry=codecs)
-        self.exchange_dtype, self._settings, self._seed = exchange_dtype, settings, seed
+        self.exchange_dtype = exchange_dtype
+        self._settings = settings
+        self._seed = seed
+        self._seen = seen
 
     @property
     def module_type(self) -> Any:
@@ -122,9 +129,12 @@ class CollectionSharder(BaseEmbeddingSharder):
         )
         states = TableStates(blueprint.build(group, device), env.device_mesh if env.output_dtensor else None)
         seed = group.broadcast_data(torch.initial_seed() if self._seed is None else self._seed)
+        path = module_fqn or ""
         if device.type != "meta":
-            initialize(states, configs, list(self.shardable_parameters(module).values()), seed)
-        return self.sharded_module_type(module, configs, states, blueprint.plan, blueprint.output_dtype)
+            initialize(states, configs, list(self.shardable_parameters(module).values()), path, seed)
+        if blueprint.plan.has_several_paths:
+            forbid_lookups(module, path)
+        return self.sharded_module_type(module, configs, states, blueprint, path)
 
     def reshard(self, *_: Any) -> NoReturn:
         """`DistributedModelParallel.reshard` calls this with changes to a stock plan."""
@@ -134,6 +144,7 @@ class CollectionSharder(BaseEmbeddingSharder):
 
     def _blueprint(self, module: Any, configs: list[Any], plan: Any, world_size: int) -> Blueprint:
         weights = self.shardable_parameters(module)
+        self._seen.add(module, weights)
         if differing := sorted(set(weights) ^ set(plan)):
             lacking = "the plan" if differing[0] in weights else "the model"
             raise InputError(f"table {differing[0]!r} is not in {lacking}; plan again for this model")
@@ -157,9 +168,9 @@ class CollectionSharder(BaseEmbeddingSharder):
                 raise InputError(f"table {name!r}: {error}") from None
         if len(output_types) > 1:
             raise InputError("the tables of one collection differ in their output_dtype; give all the same")
-        wire, codecs = self.exchange_dtype or plan.exchange_dtype, self._codecs(world_size)
-        settings = replace(self._settings, exchange_dtype=wire, codecs=codecs)
-        return Blueprint(tables, optimizers, plan, settings, output_types.pop()).checked(world_size)
+        settings = replace(self._settings, codecs=self._codecs(world_size))
+        blueprint = Blueprint(tables, optimizers, plan, settings, self.exchange_dtype, output_types.pop())
+        return blueprint.checked(world_size)
 
     def _codecs(self, world_size: int) -> Codecs | None:
         given = (self.qcomm_codecs_registry or {}).get(self.codecs_key)

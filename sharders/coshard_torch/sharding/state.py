@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +13,9 @@ from torch import Tensor
 
 from coshard.errors import InputError
 from coshard.schedule.stores import HeldTile
-from coshard.schedule.transfers import Holding, tile_blocks
-from coshard.schedule.wire import Signal
+from coshard.schedule.transfers import tile_blocks
 from coshard_torch.engine.engine import Engine
-from coshard_torch.engine.ids import NO_FLAGS, ReceivedIds
+from coshard_torch.engine.ids import ReceivedIds
 from coshard_torch.resharding.sharded_tensors import (
     bands_of,
     from_state_value,
@@ -22,10 +24,13 @@ from coshard_torch.resharding.sharded_tensors import (
     to_state_value,
 )
 from coshard_torch.resharding.stored import Stored, copy
+from coshard_torch.sharding.copies import Copies
 from coshard_torch.sharding.dtensors import as_dtensor, from_dtensor
-from coshard_torch.sharding.loans import Loans, fingerprint
+from coshard_torch.sharding.loans import Loans
 from coshard_torch.stores.store import DTYPES, Store
-from coshard_torch.upstream.torch import writes_to
+
+_STEPS_UNTIL_COLLECTING = 3
+_STEPS_UNTIL_WARNING = 20
 
 
 def stored_tables(engine: Engine) -> list[list[Stored]]:
@@ -35,7 +40,7 @@ def stored_tables(engine: Engine) -> list[list[Stored]]:
         for stack in store.shape.stacks:
             matrices, first = store.matrices(stack), 0
             for each in store.shape.held[stack.tiles.start : stack.tiles.stop]:
-                # Through `.data`, a view counts only the writes that are made through it, and no update.
+                # Through `.data`, autograd takes no notice of what is written into a view.
                 views[each] = [matrix[first : first + each.tile.height].data for matrix in matrices]
                 first += each.tile.height
     result = []
@@ -63,57 +68,55 @@ def stored_tables(engine: Engine) -> list[list[Stored]]:
 class TableStates:
     """Reads and writes an engine's tables. Kind 0 is the weights. Every rank makes one together.
 
-    A state dict lists one copy of a tile that a group of ranks holds. A write into it is noticed, told to all
-    ranks in the next header, and passed on to the other copies before they are read.
+    Most shards of a state dict are views. `copies` and `loans` make the others act as if they were.
     """
 
     def __init__(self, engine: Engine, device_mesh: Any = None) -> None:
-        self.engine, self.device_mesh, self.stored = engine, device_mesh, stored_tables(engine)
-        self._stores: list[list[Store]] = [[] for _ in engine.tables]
-        for store in engine.stores:
-            for table in store.shape.tables:
-                self._stores[table].append(store)
-        self._loans = Loans(
-            engine.group, {t.name: each for t, each in zip(engine.tables, self._stores, strict=True)}
-        )
-        # A table that every rank holds whole is a plain tensor on each, as under stock sharders.
-        self._with_unlisted_copies = {
-            number: [tensor for each in kinds for tensor in each.local.values()]
-            for number, kinds in enumerate(self.stored)
-            if any(len(block.holders) > 1 for block in kinds[0].blocks)
-            and not self.is_whole_everywhere(number)
-        }
-        self._writes = {number: self._writes_to(number) for number in self._with_unlisted_copies}
-        self._shown: dict[Stored, object] = {}
+        self.engine = engine
+        self.device_mesh = device_mesh
+        self.stored = stored_tables(engine)
+        self.copies = Copies(engine, self.stored)
+        self.loans = Loans(engine)
+        self._is_for_checkpoint = False
+        self._steps_lent = 0
 
     def weights(self, table: int) -> Stored:
         return self.stored[table][0]
 
-    def is_whole_everywhere(self, table: int) -> bool:
-        blocks = self.weights(table).blocks
-        return len(blocks) == 1 and len(blocks[0].holders) == self.engine.group.size
-
-    def flush(self, table: int) -> None:
-        for store in self._stores[table]:
-            store.flush()
-
     def read(self, table: int, kind: int) -> Any:
-        """It needs no other rank. `loans` says what happens where shards cannot be views."""
-        engine, stored, described = self.engine, self.stored[table][kind], self.engine.tables[table]
-        self.flush(table)
-        if table in self._with_unlisted_copies and stored not in self._shown:
-            self._shown[stored] = fingerprint(stored.local.values())
+        """It needs no other rank, except within `for_checkpoint`."""
+        engine = self.engine
+        stored = self.stored[table][kind]
+        described = engine.tables[table]
+        home = self._home(table)
+        engine.flush(table)
         if engine.optimizers[table].external:
             return stored.local[0]
-        if is_viewable(stored, described.embedding_dim):
-            value = to_state_value(stored, described.shape, engine.group, self._home(table))
+        is_view = is_viewable(stored, described.embedding_dim)
+        if self._is_for_checkpoint:
+            shown = stored if is_view else self.loans.chunks_of(table, stored, home)
+            return to_state_value(shown, described.shape, engine.group, home)
+        if is_view:
+            is_watched = table in self.copies.tables and home.type != "meta"
+            shown = self.copies.lend(table, kind) if is_watched else stored
+            value = to_state_value(shown, described.shape, engine.group, home)
             return value if self.device_mesh is None else as_dtensor(value, self.device_mesh)
         if self.device_mesh is not None:
             raise InputError(
                 f"table {described.name!r} is dealt row by row, which a DTensor of shards cannot show; "
                 "leave output_dtensor off, or use save_checkpoint"
             )
-        return self._loans.lend(described, stored, self._home(table))
+        return self.loans.lend(table, stored, home)
+
+    @contextmanager
+    def for_checkpoint(self) -> Iterator[None]:
+        """All ranks read together, get `ShardedTensor`s, and hand whatever they change to `write`."""
+        self.settle()
+        self._is_for_checkpoint = True
+        try:
+            yield
+        finally:
+            self._is_for_checkpoint = False
 
     def write(self, table: int, kind: int, value: Any) -> None:
         """Takes a whole tensor, a `ShardedTensor` in any arrangement, or a `DTensor` in this one."""
@@ -127,18 +130,17 @@ class TableStates:
             source = from_state_value(value, described.shape, bands, engine.group)
         except InputError as error:
             raise InputError(f"table {described.name!r}: {error}") from None
-        self.flush(table)
+        engine.flush(table)
         copy(engine.group, [(source, target)])
-        self._loans.forget(target)
-        if table in self._writes:
-            self._writes[table] = self._writes_to(table)
+        self.loans.refresh(target)
+        self.copies.note_equal(table, kind)
 
     def local_weights(self, table: int) -> tuple[Tensor, bool]:
         """This rank's tiles as one matrix, and whether it has tiles that the matrix does not show."""
         stored = self.weights(table)
         places = [
             (store, stack, row)
-            for store in self._stores[table]
+            for store in self.engine.stores_of[table]
             for stack in store.shape.stacks
             for row in _rows_in_stack(store, stack.tiles, table, stack.rows.start)
         ]
@@ -149,74 +151,38 @@ class TableStates:
                 return store.matrices(stack)[0][first.start : last.stop].data, False
         return torch.empty(0, dtype=stored.dtype, device=self.engine.device), bool(places)
 
-    def watch(self, table: int, weight: Tensor) -> None:
-        """Writes through this tensor are passed on to the table's other copies too."""
-        if table in self._with_unlisted_copies:
-            self._with_unlisted_copies[table].append(weight)
-            self._writes[table] += writes_to(weight)
-
-    def flags(self) -> Signal:
-        """For the next header."""
-        shown, self._shown = self._shown, {}
-        has_changed = any(fingerprint(stored.local.values()) != before for stored, before in shown.items())
-        return Signal.WROTE_COPIES if has_changed or self._written_copies() else NO_FLAGS
-
-    def settle_loans(self) -> None:
-        """A loan is written back into every copy, so that is no write to pass on."""
-        written = self._written_copies()
-        self._loans.settle()
-        self._writes |= {table: self._writes_to(table) for table in self._writes if table not in written}
-
     def settle(self, received: ReceivedIds | None = None) -> None:
-        """Takes in whatever was written into state dicts.
+        """Takes in whatever was written into state dicts. All ranks call it, before the ids' lookup."""
+        self.copies.settle(received)
+        self.loans.settle()
+        if received:
+            self._point_out_lasting_loans()
 
-        All ranks call it, before these ids are looked up.
-        """
-        self.settle_loans()
-        if not self._with_unlisted_copies:
-            return
-        if Signal.WROTE_COPIES in (self._flags_of_all_ranks() if received is None else received.flags):
-            self.equalise(self._with_unlisted_copies)
-        elif written := self._written_copies():
-            raise InputError(
-                f"table {self.engine.tables[written[0]].name!r} has copies on several ranks, and one was "
-                "written while a prefetched batch was on its way; "
-                "follow the write with load_state_dict on every rank"
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """A script may write between a lookup and its update, and may go on holding what it was lent."""
+        self.copies.before_update()
+        self.loans.settle()
+        yield
+        self.loans.refresh_all()
+        self.copies.after_update()
+
+    def _point_out_lasting_loans(self) -> None:
+        lent = self.copies.lent_tables() | self.loans.lent_tables()
+        self._steps_lent = self._steps_lent + 1 if lent else 0
+        if self._steps_lent == _STEPS_UNTIL_COLLECTING:
+            # What holds them may be garbage in a cycle, which Python collects only now and then.
+            gc.collect()
+        if self._steps_lent == _STEPS_UNTIL_WARNING:
+            warnings.warn(
+                f"a state dict's shard of table {self.engine.tables[min(lent)].name!r} is still held, so the "
+                "table is copied in every step, which is slow; delete the state dict and its shards",
+                stacklevel=2,
             )
-
-    def equalise(self, tables: Iterable[int]) -> None:
-        """Gives every copy of these tables' tiles the values of the first."""
-        chosen = list(tables)
-        for table in chosen:
-            self.flush(table)
-        copy(self.engine.group, _from_first_copies(each for table in chosen for each in self.stored[table]))
-        self._writes |= {table: self._writes_to(table) for table in chosen if table in self._writes}
-
-    def note_writes(self) -> None:
-        """For when all copies are known to be equal."""
-        self._writes = {table: self._writes_to(table) for table in self._writes}
-
-    def step(self, table: int) -> int:
-        return max(store.step for store in self._stores[table])
-
-    def set_step(self, table: int, step: int) -> None:
-        for store in self._stores[table]:
-            store.step = step
-
-    def _flags_of_all_ranks(self) -> Signal:
-        group = self.engine.group
-        own = torch.tensor([self.flags()], dtype=torch.int32, device=group.device)
-        return Signal(int(group.all_reduce(own, "max")))
-
-    def _writes_to(self, table: int) -> int:
-        return sum(map(writes_to, self._with_unlisted_copies.get(table, ())))
-
-    def _written_copies(self) -> list[int]:
-        return [table for table, writes in self._writes.items() if self._writes_to(table) != writes]
 
     def _home(self, table: int) -> torch.device:
         """Where the table's chunks and other ranks' shards are."""
-        on_host = any(store.shape.key.host_cache is not None for store in self._stores[table])
+        on_host = any(store.shape.key.host_cache is not None for store in self.engine.stores_of[table])
         return torch.device("cpu") if on_host and self.engine.device.type != "meta" else self.engine.device
 
 
@@ -225,16 +191,3 @@ def _rows_in_stack(store: Store, tiles: range, table: int, first_row: int) -> li
     return [
         range(tile["first_row"] - first_row, tile["first_row"] - first_row + tile["rows"]) for tile in own
     ]
-
-
-def _from_first_copies(arrangements: Iterable[Stored]) -> Iterator[tuple[Stored, Stored]]:
-    """For each block that has copies: its first as a source, and the others as a target."""
-    for stored in arrangements:
-        for index, (ranges, holders) in enumerate(stored.blocks):
-            if len(holders) > 1:
-                local = {0: stored.local[index]} if index in stored.local else {}
-                first, others = (
-                    Stored([Holding(ranges, each)], local, stored.dtype, stored.per_row)
-                    for each in (holders[:1], holders[1:])
-                )
-                yield first, others

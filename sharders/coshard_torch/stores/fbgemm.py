@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
@@ -22,6 +22,7 @@ from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Vectors
 from coshard_torch.primitives.staging import Staging
+from coshard_torch.stores.optimizer import Step
 from coshard_torch.stores.store import Store
 
 _OPTIMIZER_TYPES = {
@@ -35,12 +36,20 @@ _OPTIMIZER_TYPES = {
 _DEFAULT_CACHE_FRACTION = 0.2
 
 
+class _Memo(NamedTuple):
+    """The graph of a lookup, whose backward pass is the update for as long as what it `assumed` holds."""
+
+    edges: dict[Stack, GradientEdge | None]
+    assumed: tuple[float, ...]
+
+
 class FbgemmStore(Store):
     """fbgemm returns a matrix of its own, so `backend` moves the vectors to their places, and back."""
 
     def __init__(self, shape: StoreShape, backend: Backend, device: torch.device) -> None:
         super().__init__(shape)
         self._backend = backend
+        self._cache_changes = 0
         self._modules = {stack: self._module(stack, device) for stack in shape.stacks}
         for stack in shape.stacks if self.optimizer.initial_accumulator else ():
             self.matrices(stack)[1].fill_(self.optimizer.initial_accumulator)
@@ -52,48 +61,60 @@ class FbgemmStore(Store):
             *(s for table in module.split_optimizer_states() for s in table),
         ]
 
-    def look_up(
-        self, bags: Bags, replies: Records, vectors: Vectors, learns: bool
-    ) -> dict[Stack, GradientEdge | None]:
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> _Memo | None:
         edges = {}
         for stack in self.shape.stacks:
             staging = Staging.of(replies, stack)
-            sums = self._forward(staging, bags, learns)
+            sums = self._forward(staging, bags, expected)
             edges[stack] = self._edge(sums)
             staging.place(sums.detach(), vectors, self._backend.assemble)
-        return edges
+        return _Memo(edges, self._assumptions(expected)) if expected else None
 
-    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
-        edges = cast(dict[Stack, GradientEdge | None] | None, memo)
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
+        edges = memo.edges if isinstance(memo, _Memo) and memo.assumed == self._assumptions(step) else None
         for stack in self.shape.stacks:
             staging = Staging.of(replies, stack)
-            edge = self._edge(self._forward(staging, bags, learns=True)) if edges is None else edges[stack]
+            edge = self._edge(self._forward(staging, bags, step)) if edges is None else edges[stack]
             if edge:
                 gradient = staging.collect(gradients, self._backend.scatter)
-                torch.autograd.backward([edge], [gradient if scale == 1 else gradient.mul_(scale)])
-        self.count_update()
+                torch.autograd.backward([edge], [gradient if step.scale == 1 else gradient.mul_(step.scale)])
 
-    def flush(self) -> None:
+    def write_back(self) -> None:
         for module in self._modules.values():
             module.flush()
+
+    def flush(self) -> None:
+        self.write_back()
+        for module in self._modules.values():
             module.reset_cache_states()
+        self._cache_changes += 1
+
+    def _assumptions(self, step: Step) -> tuple[float, ...]:
+        """fbgemm's forward pass fixes the rate and Adam's count, and finds the cache slots to update.
+
+        After another lookup or a flush, such a slot holds another row, or is never written back.
+        """
+        return step.lr, step.number if self.optimizer.has_momenta else 0, self._cache_changes
 
     @staticmethod
     def _edge(sums: Tensor) -> GradientEdge | None:
         """Holding the graph's edge and not the sums lets them be freed once they are in place."""
         return get_gradient_edge(sums) if sums.requires_grad else None
 
-    def _forward(self, staging: Staging, bags: Bags, learns: bool) -> Tensor:
-        module, (rows, offsets, weights) = self._modules[staging.stack], staging.bags(bags)
+    def _forward(self, staging: Staging, bags: Bags, step: Step | None) -> Tensor:
+        module = self._modules[staging.stack]
+        rows, offsets, weights = staging.bags(bags)
         if not len(rows):
             return rows.new_zeros(len(staging.vectors), staging.stack.width, dtype=torch.float32)
-        module.set_learning_rate(self.lr)
-        if learns and self.optimizer.has_momenta:
+        self._cache_changes += 1
+        if step:
+            module.set_learning_rate(step.lr)
+        if step and self.optimizer.has_momenta:
             # fbgemm counts forward calls, evaluation included, and skips steps in which nothing is read.
-            module.iter_cpu.fill_(self.step)
-            module.iter.fill_(self.step)
+            module.iter_cpu.fill_(step.number - 1)
+            module.iter.fill_(step.number - 1)
         # Activation checkpointing must not see what fbgemm saves, since that differs from rank to rank.
-        with torch.set_grad_enabled(learns), saved_tensors_hooks(_unchanged, _unchanged):
+        with torch.set_grad_enabled(step is not None), saved_tensors_hooks(_unchanged, _unchanged):
             sums: Tensor = module(rows, offsets, weights)
         return sums
 

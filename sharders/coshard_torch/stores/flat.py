@@ -7,8 +7,9 @@ from torch import Tensor
 
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors, allocate
+from coshard_torch.primitives.data import Bags, Records, Storage, Vectors, allocate
 from coshard_torch.primitives.tables import matrix_of
+from coshard_torch.stores.optimizer import Step
 from coshard_torch.stores.store import DTYPES, Store
 
 
@@ -32,24 +33,18 @@ class FlatStore(Store):
             found.append(matrix.squeeze(1) if state.per_row else matrix)
         return found
 
-    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> None:
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> None:
         if self.shape.stacks:
             self._backend.look_up(self.storage, bags, replies, vectors)
 
-    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
-        rule = self._next_rule(scale)
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
         if self.shape.stacks:
-            self._backend.update(self.storage, bags, replies, gradients, rule)
+            self._backend.update(self.storage, bags, replies, gradients, self.optimizer.rule(step))
 
     def sum_gradients(self, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
         if self.shape.stacks:
             self._backend.sum_gradients(self.storage, bags, replies, gradients, sums)
 
-    def apply(self, sums: Tensor, reads: Tensor, scale: float) -> None:
-        rule = self._next_rule(scale)
+    def apply(self, sums: Tensor, reads: Tensor, step: Step) -> None:
         if self.shape.stacks:
-            self._backend.apply(self.storage, sums, reads, rule)
-
-    def _next_rule(self, scale: float) -> UpdateRule:
-        self.count_update()
-        return self.optimizer.rule(self.lr, self.step, scale)
+            self._backend.apply(self.storage, sums, reads, self.optimizer.rule(step))

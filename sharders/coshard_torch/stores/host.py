@@ -12,6 +12,7 @@ from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Vectors, allocate, upload
 from coshard_torch.primitives.staging import Staging
 from coshard_torch.stores.flat import FlatStore
+from coshard_torch.stores.optimizer import Step
 
 _CPU = torch.device("cpu")
 
@@ -26,21 +27,21 @@ class HostStore(FlatStore):
         super().__init__(shape, on_host, _CPU)
         self._on_device = on_device
 
-    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> Bags | None:  # type: ignore[override]
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> Bags | None:  # type: ignore[override]
         if not self.shape.stacks:
             return None
         on_host, (packed, sizes) = _to_host(bags), self._packed(replies)
         sums = allocate(sum(sizes), torch.float32, _CPU)
-        super().look_up(on_host, packed, Vectors(sums, sums[:0]), learns)
+        super().look_up(on_host, packed, Vectors(sums, sums[:0]), expected)
         for stack, part in zip(
             self.shape.stacks, upload(sums.numpy(), replies.device).split(sizes), strict=True
         ):
             Staging.of(replies, stack).place(part, vectors, self._on_device.assemble)
         return on_host
 
-    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
         on_host = memo if isinstance(memo, Bags) else _to_host(bags)
-        super().update(on_host, self._packed(replies)[0], self._collect(replies, gradients), scale, None)
+        super().update(on_host, self._packed(replies)[0], self._collect(replies, gradients), step, None)
 
     def sum_gradients(self, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
         on_host = torch.zeros_like(sums, device=_CPU)
@@ -49,8 +50,8 @@ class HostStore(FlatStore):
         )
         sums += upload(on_host.numpy(), sums.device)
 
-    def apply(self, sums: Tensor, reads: Tensor, scale: float) -> None:
-        super().apply(sums.cpu(), reads.cpu(), scale)
+    def apply(self, sums: Tensor, reads: Tensor, step: Step) -> None:
+        super().apply(sums.cpu(), reads.cpu(), step)
 
     def _packed(self, replies: Records) -> tuple[Records, list[int]]:
         """The replies with their places in the host's buffer, and how much of it each stack takes."""

@@ -1,7 +1,9 @@
 """Initial weights as a function of seed, table, row and column, so that no layout changes them."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,17 +12,46 @@ _CHUNK_VALUES = {True: 2**17, False: 2**26}
 # The multipliers of SplitMix64's and MurmurHash3's finalisers, as signed integers.
 _MIX_64 = (-4658895280553007687, -7723592293110705685)
 _MIX_32 = (-2048144789, -1028477387)
+# The inverse of erf is infinite at 1.
+_BELOW_ONE = 1 - 2**-23
 
 
 def fill_uniform(
     target: Tensor, rows: Sequence[range], columns: range, table: str, seed: int, low: float, high: float
 ) -> None:
     """Fills `target`, which holds these rows and columns of `table`, with values in [low, high]."""
-    device = target.device
-    key = int.from_bytes(hashlib.sha256(f"{seed}/{table}".encode()).digest()[:8], "little", signed=True)
-    by_column = _mix(torch.arange(columns.start, columns.stop, device=device) ^ ~key).int()
     low, high = (_representable(low, high, target.dtype), _representable(high, low, target.dtype))
-    chunk, at = max(1, _CHUNK_VALUES[device.type == "cpu"] // len(columns)), 0
+    for part, values in _uniform(target, rows, columns, f"{seed}/{table}", low, high):
+        part.copy_(values)
+
+
+def fill_normal(
+    target: Tensor,
+    rows: Sequence[range],
+    columns: range,
+    table: str,
+    seed: int,
+    mean: float,
+    std: float,
+    low: float = -math.inf,
+    high: float = math.inf,
+) -> None:
+    """As `fill_uniform`, from a normal distribution that is cut off at `low` and `high`."""
+    spread = max(std * math.sqrt(2), sys.float_info.min)
+    first, last = (_BELOW_ONE * math.erf((bound - mean) / spread) for bound in (low, high))
+    for part, values in _uniform(target, rows, columns, f"{seed}/{table}", first, last):
+        part.copy_(values.erfinv_().mul_(spread).add_(mean).clamp_(low, high))
+
+
+def _uniform(
+    target: Tensor, rows: Sequence[range], columns: range, stream: str, low: float, high: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each chunk of `target`, with fp32 values for it."""
+    device = target.device
+    key = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little", signed=True)
+    by_column = _mix(torch.arange(columns.start, columns.stop, device=device) ^ ~key).int()
+    chunk = max(1, _CHUNK_VALUES[device.type == "cpu"] // len(columns))
+    at = 0
     for run in rows:
         for start in range(0, len(run), chunk):
             part = run[start : start + chunk]
@@ -30,7 +61,7 @@ def fill_uniform(
             bits = (bits ^ ((bits >> 15) & 0x1FFFF)).add_((by_row >> 32).int()).mul_(_MIX_32[1])
             bits = (bits ^ ((bits >> 13) & 0x7FFFF)).mul_(_MIX_32[0])
             values = (bits >> 8).float().mul_((high - low) / 2**24).add_((high + low) / 2)
-            target[at : at + len(part)] = values.clamp_(low, high)
+            yield target[at : at + len(part)], values.clamp_(low, high)
             at += len(part)
 
 

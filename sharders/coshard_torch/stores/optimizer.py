@@ -17,6 +17,16 @@ class State(NamedTuple):
     per_row: bool = False
 
 
+class Step(NamedTuple):
+    """Update `number` of a table, which counts from 1, with its gradients times `scale`."""
+
+    lr: float
+    number: int
+    scale: float
+
+
+# A smaller eps is zero in fp32, at least on a device that flushes subnormal numbers.
+_LEAST_EPS = 1.2e-38
 FusedName = Optimizer | Literal["partial_rowwise_adam"]
 _STATES = {
     "sgd": (),
@@ -58,24 +68,26 @@ class OptimizerSpec:
 
     @property
     def needs_rows_read(self) -> bool:
-        """Whether a row that was read with a zero gradient changes, unlike one that was not read."""
-        return self.has_momenta or self.weight_decay != 0
+        """Whether a row that was read with a zero gradient changes, unlike one that was not read.
 
-    def rule(self, lr: float, step: int, scale: float) -> UpdateRule:
-        """For update number `step`, which counts from 1, with gradients times `scale`."""
+        Without an eps, it does so by becoming 0 / 0.
+        """
+        return self.has_momenta or self.weight_decay != 0 or (bool(self.states) and self.eps < _LEAST_EPS)
+
+    def rule(self, step: Step) -> UpdateRule:
         first, second = self.betas if self.has_momenta else (0.0, 0.0)
         return UpdateRule(
-            rate=lr / (1 - first**step),
-            scale=float(scale),
+            rate=step.lr / (1 - first**step.number),
+            scale=float(step.scale),
             l2_decay=0.0 if self.decoupled_decay else float(self.weight_decay),
-            weights_kept=1.0 - lr * self.weight_decay * self.decoupled_decay,
+            weights_kept=1.0 - step.lr * self.weight_decay * self.decoupled_decay,
             has_momenta=self.has_momenta,
             momenta_kept=float(first),
             has_squares=bool(self.states),
             squares_per_row=any(state.per_row for state in self.states),
             squares_kept=float(second) if self.has_momenta else 1.0,
             squares_gain=1.0 - second,
-            squares_correction=1 / (1 - second**step),
+            squares_correction=1 / (1 - second**step.number),
             eps=float(self.eps),
-            salt=zlib.crc32(str(step).encode()) % NOISE_LEVELS if self.stochastic_rounding else -1,
+            salt=zlib.crc32(str(step.number).encode()) % NOISE_LEVELS if self.stochastic_rounding else -1,
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.data import Bags, Records, Vectors
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.stores.optimizer import OptimizerSpec, Step
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -25,17 +25,11 @@ def needs_dense_gradient(shape: StoreShape) -> bool:
 
 
 class Store(ABC):
-    """`step` is the optimizer's count, which a checkpoint may set, and `updates` are those made here.
-
-    Both are the same on every rank, whether or not the rank holds a tile.
-    """
+    """A rank's tiles of one type and optimizer, with that optimizer's state for their rows."""
 
     def __init__(self, shape: StoreShape) -> None:
-        self.shape, self.optimizer = shape, store_optimizer(shape)
-        self.lr, self.step, self.updates = self.optimizer.lr, 0, 0
-
-    def count_update(self) -> None:
-        self.step, self.updates = self.step + 1, self.updates + 1
+        self.shape = shape
+        self.optimizer = store_optimizer(shape)
 
     @property
     def sums_gradients(self) -> bool:
@@ -47,12 +41,15 @@ class Store(ABC):
         """Views of a stack's weights, and then of each kind of its optimizer's state."""
 
     @abstractmethod
-    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, learns: bool) -> object:
-        """Writes the replies. If it `learns`, the result is whatever `update` needs of this call."""
+    def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> object:
+        """Writes the replies. If a step is `expected`, the result is a memo that spares `update` work."""
 
     @abstractmethod
-    def update(self, bags: Bags, replies: Records, gradients: Vectors, scale: float, memo: object) -> None:
-        """Trains the rows that were read, with their gradients times `scale`. Without a memo it makes do."""
+    def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
+        """Trains the rows that were read. Without a memo it makes do."""
+
+    def write_back(self) -> None:  # noqa: B027
+        """Brings the matrices up to date with any cache, so that they may be read."""
 
     def flush(self) -> None:  # noqa: B027
-        """Writes back and empties any cache, so that the matrices may be read and written."""
+        """Writes back and empties any cache, so that the matrices may be written too."""

@@ -136,7 +136,7 @@ def _stored_weights(model: Any, group: Group) -> Iterator[tuple[str, Stored]]:
     for collection in model.module.children():
         if isinstance(collection, ShardedCollection):
             for number, table in enumerate(collection.states.engine.tables):
-                collection.states.flush(number)
+                collection.states.engine.flush(number)
                 yield table.name, collection.states.weights(number)
         else:
             for key, value in collection.state_dict().items():

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,23 +13,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coshard.cli.console import say
-from coshard.errors import CoshardError
+from coshard.errors import CoshardError, InputError
 from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
+from coshard.workload.log_schema import KEEP_ROWS, RowRule
 from coshard_torch.checkpoint import folder
-from coshard_torch.checkpoint.api import load_checkpoint, save_checkpoint
-from coshard_torch.checkpoint.keys import table_name
+from coshard_torch.checkpoint.restoring import load_checkpoint
+from coshard_torch.checkpoint.saving import diverged, save_checkpoint
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
-from coshard_torch.serving.exporting import IDS
+from coshard_torch.sharding.row_rules import state_row_rules
 from coshard_torch.training.clicks import ClickSource
-from coshard_torch.training.model import EPS, Dlrm, shard, take_step, unfused_optimizers
+from coshard_torch.training.model import EPS, Dlrm, shard, table_name, take_step, unfused_optimizers
 
 _DENSE_LEARNING_RATE = 0.01
 # For a loss that is a mean over the batch, of which each row sees only a small part.
 _TABLE_LEARNING_RATES = {"sgd": 5.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "adam": 0.05}
 _HELD_OUT_SAMPLES = 20_000
 _REPORTS = 10
+# To look at the loss makes the host wait, so it is not done in every step.
+_STEPS_BETWEEN_CHECKS = 10
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ class Schedule:
     checkpoint: Path | None = None
     checkpoint_every: int = 50
     grow: bool = False
-    # Kept in each checkpoint, so that an export can say how raw ids become rows.
-    id_records: Mapping[str, Any] = field(default_factory=dict)
+    # How the logs feed the model: each table's rule, and the dense columns in their order.
+    row_rules: Mapping[str, RowRule] = field(default_factory=dict)
+    dense_columns: Sequence[str] | None = None
 
 
 class Trainer:
@@ -56,6 +59,11 @@ class Trainer:
         self._embeddings = dlrm.sparse
         lr = _TABLE_LEARNING_RATES[workload.optimizer] if schedule.lr is None else schedule.lr
         self.model = shard(dlrm, dlrm.sparse, plan, group, lr, seed=schedule.seed)
+        for collection in self._embeddings.children():
+            state_row_rules(collection, schedule.row_rules)
+        self._inputs = {"tables": [table.name for table in dlrm.sparse.tables]}
+        if schedule.dense_columns is not None:
+            self._inputs["dense columns"] = list(schedule.dense_columns)
         dense = [parameter for name, parameter in self.model.named_parameters() if not table_name(name)]
         self._optimizers = [
             torch.optim.Adam(dense, lr=_DENSE_LEARNING_RATE, eps=EPS),
@@ -83,21 +91,16 @@ class Trainer:
             losses.append(loss.detach())
             is_last = self._step == schedule.steps
             rate = (self._samples - first_samples) / (time.perf_counter() - started)
+            if len(losses) % _STEPS_BETWEEN_CHECKS == 0:
+                self._finite_mean(losses[-_STEPS_BETWEEN_CHECKS:])
             if len(losses) == every or is_last:
-                reported.append(self._mean(losses))
+                reported.append(self._finite_mean(losses))
+                losses.clear()
                 self._say(
                     f"step {self._step}/{schedule.steps}  loss {reported[-1]:.4f}  {rate:,.0f} samples/s"
                 )
-            if schedule.checkpoint and (is_last or self._step % schedule.checkpoint_every == 0):
-                path = save_checkpoint(
-                    schedule.checkpoint,
-                    self.model,
-                    self._optimizers,
-                    step=self._step,
-                    extra={"samples": self._samples}
-                    | ({IDS: schedule.id_records} if schedule.id_records else {}),
-                )
-                self._say(f"saved step {self._step} to {path}")
+            if is_last or (schedule.checkpoint and self._step % schedule.checkpoint_every == 0):
+                self._save_unless_diverged()
         held_out = self._held_out()
         if not reported:
             return [f"already trained to step {self._step}", held_out]
@@ -112,15 +115,35 @@ class Trainer:
             return
         together(self._group, lambda: folder.require_room(directory))
         if restored := load_checkpoint(directory, self.model, self._optimizers, grow=self._schedule.grow):
+            self._refuse_other_inputs(restored.path, restored.extra.get("inputs", {}))
             self._step = restored.step
             self._samples = int(restored.extra.get("samples", restored.step * self._batch))
             self._say(f"resumed from {restored.path} at step {self._step}, sample {self._samples:,}")
 
-    def _mean(self, losses: list[Tensor]) -> float:
+    def _refuse_other_inputs(self, checkpoint: Path, saved: Mapping[str, list[str]]) -> None:
+        """The dense layers know their inputs by place alone."""
+        for kind, names in self._inputs.items():
+            if saved.get(kind, names) != names:
+                raise InputError(
+                    f"{checkpoint}: it was trained on the {kind} {', '.join(saved[kind])}, in that order, "
+                    f"and the workload has {', '.join(names)}; restore them, or {KEEP_ROWS}"
+                )
+
+    def _save_unless_diverged(self) -> None:
+        """The loss comes before the update, so it does not show whether that update did harm."""
+        if ruined := diverged(self.model, self._optimizers):
+            raise CoshardError(
+                f"training diverged by step {self._step}: {ruined[0]} is not finite; lower --lr"
+            )
+        if (directory := self._schedule.checkpoint) is not None:
+            extra = {"samples": self._samples, "inputs": self._inputs}
+            path = save_checkpoint(directory, self.model, self._optimizers, step=self._step, extra=extra)
+            self._say(f"saved step {self._step} to {path}")
+
+    def _finite_mean(self, losses: list[Tensor]) -> float:
         mean = float(self._group.all_reduce(torch.stack(losses).mean()))
-        losses.clear()
         if not np.isfinite(mean):
-            raise CoshardError(f"the loss is {mean} at step {self._step}; lower --lr")
+            raise CoshardError(f"training diverged by step {self._step}: the loss is {mean}; lower --lr")
         return mean
 
     @torch.no_grad()

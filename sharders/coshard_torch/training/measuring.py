@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ from coshard.cost.traffic import ring_bytes
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
 from coshard.workload.table import Table
+from coshard_torch.comm.devices import available_host_memory
 from coshard_torch.comm.duplex import start_exchange
 from coshard_torch.comm.group import Group
 from coshard_torch.engine.autograd import PendingOutput
@@ -28,14 +27,13 @@ from coshard_torch.engine.start_up import checked_backend
 from coshard_torch.engine.vectors import Training
 from coshard_torch.primitives.data import Batch, Vectors
 from coshard_torch.stores.flat import FlatStore
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.stores.optimizer import OptimizerSpec, Step
 from coshard_torch.training.clicks import GeneratedClicks
 
 _REPEATS = 5
 _MESSAGE_VALUES = (2**18, 2**20, 2**22)
 _BATCHES = 3
 _STEADY_MS = 100
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def slowest_rank_ms(action: Callable[[], object], group: Group, repeats: int = _REPEATS) -> float:
@@ -123,17 +121,18 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     arena = torch.zeros(max(layout.host.arena_size for _, layout in steps), device=group.device)
     vectors = Vectors(arena, arena.new_zeros(max(layout.host.output_size for _, layout in steps)))
     turns = cycle(steps)
+    small_step = Step(lr=1e-6, number=1, scale=1.0)
 
     def stores_alone(updates: bool) -> None:
         bags, layout = next(turns)
         for store in engine.stores:
-            memo = store.look_up(bags, layout.replies, vectors, learns=updates)
+            memo = store.look_up(bags, layout.replies, vectors, small_step if updates else None)
             if updates and isinstance(store, FlatStore) and store.sums_gradients:
                 sums = arena.new_zeros(store.shape.values)
                 store.sum_gradients(bags, layout.replies, vectors, sums)
-                store.apply(sums, sums[:0], 1.0)
+                store.apply(sums, sums[:0], small_step)
             elif updates:
-                store.update(bags, layout.replies, vectors, 1.0, memo)
+                store.update(bags, layout.replies, vectors, small_step, memo)
 
     whole, lookup = slowest_rank_ms(step, group), slowest_rank_ms(lambda: stores_alone(False), group)
     return Timing(
@@ -155,14 +154,7 @@ def generated_batch(tables: Sequence[Table], size: int, number: int, group: Grou
 
 def free_memory(group: Group, local: int) -> dict[str, int]:
     """What the poorest rank has: its device's free memory, and its share of its host's."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (info := Path("/proc/meminfo")).exists():
-        host = next(
-            1024 * int(line.split()[1]) for line in info.read_text().splitlines() if "MemAvailable" in line
-        )
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        host = min(host, int(limit))
-    free = {"ddr_cap": host // local}
+    free = {"ddr_cap": available_host_memory() // local}
     if group.device.type != "cpu":
         free["hbm_cap"] = torch.get_device_module(group.device.type).mem_get_info()[0]
     return {name: min(each[name] for each in group.all_gather_data(free)) for name in free}

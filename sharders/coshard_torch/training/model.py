@@ -19,7 +19,6 @@ from coshard.errors import InputError
 from coshard.plan.model import Plan
 from coshard.profile.samples import Samples
 from coshard.workload.table import Table
-from coshard_torch.checkpoint.keys import table_name
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.conversion import sharding_plan
@@ -54,7 +53,9 @@ def with_module_names(plan: Plan) -> Plan:
         tables.append(table.model_copy(update={"name": safe, "module": None, "features": features}))
         layouts[safe] = plan.layouts[name]
     return replace(
-        plan, workload=plan.workload.replace(tables=tables, constraints=(), together=()), layouts=layouts
+        plan,
+        workload=plan.workload.replace(tables=tables, constraints=(), together=(), data=None),
+        layouts=layouts,
     )
 
 
@@ -170,6 +171,12 @@ def unfused_optimizers(model: Any, tables: Mapping[str, Table], lr: float) -> li
             by_name.setdefault(table.optimizer, (table, []))[1].append(weight)
     chosen = ((_optimizer_of(table, lr), weights) for table, weights in by_name.values())
     return [kind(weights, **arguments) for (kind, arguments), weights in chosen]
+
+
+def table_name(parameter: str) -> str | None:
+    """Of a parameter of the models here, if it is a table's."""
+    words = parameter.split(".")
+    return words[-2] if {"embedding_bags", "embeddings"} & set(words) else None
 
 
 def take_step(optimizers: Sequence[torch.optim.Optimizer]) -> None:

@@ -1,6 +1,6 @@
 """torch's private names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,47 @@ from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
 from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
+    "PICKLED_IN_METADATA",
     "EnumerableShardingSpec",
     "LazyShardedTensor",
     "Shard",
     "ShardMetadata",
     "ShardedTensor",
     "apply_optimizer_in_backward",
+    "children_of",
+    "compiled_or_recomputed",
     "declared_optimizers",
+    "file_view",
     "graph_is_retained",
+    "is_in_backward_pass",
     "job_store",
     "make_sharded_tensor",
     "mark_as_fused",
     "optimizers_in_backward",
+    "schedulers_in",
     "start_of_values",
     "timeout_of",
+    "tree_leaves",
     "tree_map_only",
     "writes_to",
 ]
+
+# What a checkpoint's `.metadata` is made of, apart from plain values.
+PICKLED_IN_METADATA = {
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+    "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
+    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+    "torch.distributed.checkpoint.metadata.Metadata",
+    "torch.distributed.checkpoint.metadata.MetadataIndex",
+    "torch.distributed.checkpoint.metadata.StorageMeta",
+    "torch.distributed.checkpoint.metadata.TensorProperties",
+    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+    "torch.serialization._get_layout",
+}
 
 
 def make_sharded_tensor(
@@ -83,16 +104,20 @@ class LazyShardedTensor(ShardedTensor):
         return self.fetch().__reduce_ex__(protocol)
 
 
-def start_of_values(path: Path, start: int, length: int) -> int:
+def file_view(file: Any, start: int, length: int) -> Any:
+    """A part of an open file, as a file of its own."""
+    return _create_file_view(file, start, length)
+
+
+def start_of_values(path: Path, start: int, length: int) -> int | None:
     """Where in the file the values begin, of the tensor that `torch.save` wrote from `start` on.
 
-    None are read.
+    None are read. It gives None if they do not lie row by row.
     """
     with path.open("rb") as file, FakeTensorMode():
-        view: Any = _create_file_view(file, start, length)
-        tensor = torch.load(view, map_location="cpu", weights_only=True)
+        tensor = torch.load(file_view(file, start, length), map_location="cpu", weights_only=True)
         if not tensor.is_contiguous():
-            raise ValueError("it is not stored row by row")
+            return None
         return (
             start
             + tensor.untyped_storage()._checkpoint_offset
@@ -100,9 +125,23 @@ def start_of_values(path: Path, start: int, length: int) -> int:
         )
 
 
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike `named_children`, it has a child under each of its names, and no class overrides it."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def compiled_or_recomputed(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What the module wraps, if it is from `torch.compile` or `checkpoint_wrapper`."""
+    return module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
+
+
 def graph_is_retained() -> bool:
     """During a backward pass, whether it was called with `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -152,3 +191,10 @@ def declared_optimizers(parameter: torch.Tensor) -> list[tuple[type, dict[str, A
 
 def optimizers_in_backward(parameter: torch.Tensor) -> list[torch.optim.Optimizer]:
     return list(getattr(parameter, "_in_backward_optimizers", []))
+
+
+def schedulers_in(scheduler: Any) -> Iterator[Any]:
+    """The scheduler, and all that it chains or runs in sequence."""
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from schedulers_in(inner)

@@ -23,6 +23,7 @@ __all__ = [
     "Enumerator",
     "KJTListSplitsAwaitable",
     "LocalShardsWrapper",
+    "constraints_of",
     "divides_gradients",
     "get_embedding_names_by_table",
     "job_pod_size",
@@ -31,10 +32,15 @@ __all__ = [
     "maybe_td_to_kjt",
     "optimizer_type_to_emb_opt_type",
     "process_group_of",
+    "stock_first_rates",
+    "stock_kernel_of",
     "stock_output_keys",
     "tracking_mode",
     "unasked_storage",
 ]
+
+# fbgemm's.
+_DEFAULT_LEARNING_RATE = 0.01
 
 
 class Enumerator(EmbeddingEnumerator):
@@ -67,6 +73,10 @@ def unasked_storage(sharder: Any, weight: Any, device: str, kernel: str) -> dict
     counted = base.storage_usage(sharder, weight, device, kernel)
     stated = sharder.storage_usage(weight, device, kernel)
     return {tier: max(size - counted.get(tier, 0), 0) for tier, size in stated.items()}
+
+
+def constraints_of(enumerator: Any) -> dict[str, Any]:
+    return dict(getattr(enumerator, "_constraints", None) or {})
 
 
 def divides_gradients() -> bool:
@@ -108,3 +118,21 @@ def process_group_of(module: Any) -> Any:
 def stock_output_keys(module: Any) -> list[str]:
     """The keys of an `EmbeddingBagCollection`'s output, stock-sharded or not, in their order."""
     return list(module._embedding_names)
+
+
+def stock_kernel_of(optimizer: Any) -> Any:
+    """The fbgemm module behind one of TorchRec's own fused optimizers, or None for any other optimizer."""
+    kernel = getattr(optimizer, "_emb_module", None)
+    return kernel if hasattr(kernel, "iter_cpu") else None
+
+
+def stock_first_rates(collection: Any) -> dict[Any, float]:
+    """By each fused optimizer of a stock sharded collection, the learning rate that it was made with."""
+    lookups = getattr(collection, "_lookups", None)
+    rates = {}
+    for lookup in lookups if isinstance(lookups, list) else ():
+        for kernel in getattr(lookup, "_emb_modules", ()):
+            if hasattr(kernel, "fused_optimizer"):
+                given = kernel.config.fused_params or {}
+                rates[kernel.fused_optimizer] = float(given.get("learning_rate", _DEFAULT_LEARNING_RATE))
+    return rates

@@ -1,0 +1,75 @@
+"""Profiling new logs for a model that is trained already, so that every id keeps its row."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from coshard.errors import InputError
+from coshard.files.text import StrPath
+from coshard.profile.counting import ColumnCounter
+from coshard.profile.hashing import HASH_VERSION
+from coshard.profile.logs import Log
+from coshard.profile.roles import Overrides, Roles, find_roles
+from coshard.workload.log_schema import LogSchema, RowRule
+from coshard.workload.model import Workload, read_workload
+
+
+class Earlier:
+    """The workload that the model was trained from."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = path
+        self.workload: Workload = read_workload(path)
+        if self.workload.data is None:
+            raise InputError(
+                f"{path}: it does not say how ids become rows; give the workload that `coshard profile` wrote"
+            )
+        self.schema: LogSchema = self.workload.data
+        self.rules = self.workload.row_rules
+        if self.schema.hash_version != HASH_VERSION:
+            raise InputError(f"{path}: its ids use hash version {self.schema.hash_version}; upgrade Coshard")
+
+    def roles(self, log: Log, flags: Overrides) -> Roles:
+        """Each column keeps its role, place and separator. Only a flag adds one, or changes a role."""
+        named = {log.find(name) for name in (*flags.ids, *flags.dense, *filter(None, [flags.label]))}
+        # A column that the logs have lost can be left out too.
+        lost = {name for name in flags.ignore if name in (*self.rules, *self.schema.dense)} - {*log.columns}
+        ignored = [log.find(name) for name in flags.ignore if name not in lost]
+        changed = {*named, *ignored, *lost}
+        ids = [name for name in self.rules if name not in changed]
+        dense = [name for name in self.schema.dense if name not in changed]
+        label = flags.label or (None if self.schema.label in changed else self.schema.label)
+        used = {*named, *(self._find(log, name) for name in (*ids, *dense, *filter(None, [label])))}
+        others = [name for name in log.columns if name not in used]
+        found = find_roles(
+            log,
+            replace(flags, label=label, ids=[*ids, *flags.ids], dense=[*dense, *flags.dense], ignore=others),
+        )
+        # The log may spell a heading in another letter case, and the model knows it by the old one.
+        old_name = {log.find(name): name for name in (*ids, *dense)}
+        separators = {old_name.get(name, name): separator for name, separator in found.ids.items()}
+        kept = {name: rule.separator for name, rule in self.rules.items() if name in separators}
+        numbers = [old_name.get(name, name) for name in found.dense]
+        return Roles(
+            label=found.label,
+            ids=kept | {name: separator for name, separator in separators.items() if name not in kept},
+            dense=list(dict.fromkeys([*(name for name in self.schema.dense if name in numbers), *numbers])),
+            ignored={name: "left out" if name in ignored else f"not in {self.path}" for name in others},
+        )
+
+    def rows_of(self, rule: RowRule, counter: ColumnCounter) -> int:
+        """A table of row numbers grows at its end. A hashed one cannot grow."""
+        if rule.salt is not None:
+            return rule.rows
+        if counter.below_edges is None:
+            raise InputError(
+                f"column {rule.column!r} has ids that are no row numbers, and in {self.path} all were; "
+                "mend the logs, or leave --from out and train a new model"
+            )
+        return max(rule.rows, counter.highest_row + 1)
+
+    def _find(self, log: Log, name: str) -> str:
+        try:
+            return log.find(name)
+        except InputError as error:
+            raise InputError(f"{error} ({self.path} has it; to drop it, pass --ignore {name})") from None

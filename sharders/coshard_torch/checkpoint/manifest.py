@@ -1,0 +1,92 @@
+"""What a checkpoint says of itself, beside torch's files."""
+
+from __future__ import annotations
+
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from coshard.files.document import format_json, read_document
+from coshard.files.schema import Model, validate
+from coshard.workload.log_schema import RowRule
+from coshard_torch.checkpoint.keys import MODEL, OWN
+
+MANIFEST = "coshard.json"
+# A copy of the manifest, without `files`, lies among the tensors. A folder that loses the file still resumes.
+MANIFEST_KEY = f"{OWN}manifest"
+_READ_BYTES = 16 * 1024**2
+
+
+class FileRecord(Model):
+    size: int
+    crc32: int
+
+    @classmethod
+    def of(cls, path: Path) -> FileRecord:
+        size = checksum = 0
+        with path.open("rb") as file:
+            while data := file.read(_READ_BYTES):
+                size += len(data)
+                checksum = zlib.crc32(data, checksum)
+        return cls(size=size, crc32=checksum)
+
+
+class TableRecord(Model):
+    name: str
+    ids: RowRule | None = None
+
+
+class RateRecord(Model):
+    """A group's learning rate, and the one that its run began with.
+
+    `first_from` says how that is known: from a scheduler's `initial_lr`, from the script, or as a guess from
+    the optimizer's default. `momentum` is there if a scheduler cycles it.
+    """
+
+    lr: float
+    first_lr: float
+    first_from: Literal["scheduler", "script", "default"] = "script"
+    momentum: float | None = None
+
+
+class OptimizerRecord(Model):
+    kind: str
+    rate: RateRecord | None = None
+
+
+class Manifest(Model):
+    """Version 1 has nothing from `tables` on."""
+
+    format_version = 2
+
+    format: Literal["coshard-checkpoint"]
+    version: int
+    step: Annotated[int, Field(ge=0)]
+    extra: dict[str, Any] = Field(
+        description="those values that all ranks share, and that JSON holds exactly"
+    )
+    files: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FileRecord]
+    output_order: dict[str, list[str]] = Field(
+        default={}, description="by the path of each collection of bags"
+    )
+    tables: dict[str, TableRecord] | None = Field(default=None, description="by the key of the weights")
+    optimizers: dict[str, OptimizerRecord] = Field(default={}, description="by parameter")
+    not_finite: list[str] | None = Field(
+        default=None, description="the keys of parameters and optimizer state that have NaN or infinities"
+    )
+    values: dict[str, int] = Field(
+        default={}, description="the rest of extra, and stateful: each has 1 entry, or one for each rank"
+    )
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Manifest:
+        return validate(cls, read_document(checkpoint / MANIFEST))
+
+    def to_json(self) -> str:
+        return format_json(self.to_data(), depth=2) + "\n"
+
+    @property
+    def diverged_parameters(self) -> list[str]:
+        return [key for key in self.not_finite or () if key.startswith(MODEL)]

@@ -9,9 +9,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torchrec.optim import RowWiseAdagrad
 
-import coshard_torch
 from coshard import InputError, Replicate, Shard
 from coshard_torch import load_checkpoint, save_checkpoint
+from coshard_torch.checkpoint import folder as folders
+from coshard_torch.checkpoint.manifest import FileRecord
 from coshard_torch.training.model import unfused_optimizers
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import (
@@ -25,7 +26,6 @@ from tests.support.models import (
     whole,
 )
 from tests.support.ranks import outcomes_of, run_ranks
-from tests.support.recorded import ROOT
 
 ADAPTIVE = {"adagrad": torch.optim.Adagrad, "rowwise_adagrad": RowWiseAdagrad, "adam": torch.optim.Adam}
 
@@ -190,12 +190,16 @@ def test_a_grown_model_loads_only_when_asked(tmp_path):
 
 
 def killed_while_saving(group, folder, where):
-    if group.rank == (where == "record"):
-        setattr(coshard_torch.checkpoint.folder, where, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    if group.rank == (where == "of"):
+        setattr(
+            folders if where == "commit" else FileRecord,
+            where,
+            lambda *_: os.kill(os.getpid(), signal.SIGKILL),
+        )
     two_more_steps(group, folder, 7, "adagrad")
 
 
-@pytest.mark.parametrize("where", ["record", "commit"])
+@pytest.mark.parametrize("where", ["of", "commit"])
 def test_a_rank_killed_during_a_save_costs_only_the_steps_since_the_last(tmp_path, where):
     run_ranks(2, two_more_steps, tmp_path, 1, "adagrad")
     assert {each.kind for each in outcomes_of(2, killed_while_saving, tmp_path, where)} == {
@@ -242,7 +246,8 @@ def make_foreign(folder):
         (id, lambda: adaptive(shapes=SHAPES | {"b": (9, 8)}), r"has the shape \(9, 16\) there"),
         (id, lambda: adaptive("rowwise_adagrad"), "another optimizer"),
         (id, lambda: adaptive("adam"), "with another optimizer"),
-        (id, lambda: Model(optimizer=torch.optim.SGD), "which this optimizer lacks"),
+        (id, lambda: Model(optimizer=torch.optim.SGD), "another optimizer, adagrad and not sgd"),
+        (id, Model, "which this optimizer lacks"),
     ],
 )
 def test_a_damaged_or_foreign_checkpoint_is_refused_by_name_and_left_as_it_was(
@@ -257,10 +262,3 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_by_name_and_left_as_it_was(
     assert str(tmp_path) in str(raised.value)
     assert contents(tmp_path) == before
     assert_same_weights(target, model(), None, tolerance=0)
-
-
-def test_the_released_checkpoint_format_loads():
-    model = adaptive()
-    restored = load_checkpoint(ROOT / "tests/released/checkpoint-1", model)
-    train(model, None, range(restored.step, 4), total=96)
-    assert_same_weights(model, uninterrupted(4), None)

@@ -5,7 +5,6 @@ disk.
 import resource
 import shutil
 import signal
-import warnings
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 import coshard_torch
 from coshard import CoshardError, InputError, Replicate, Shard
 from coshard_torch import load_checkpoint, save_checkpoint
-from coshard_torch.checkpoint import folder as folders
+from coshard_torch.checkpoint.manifest import FileRecord, Manifest
 from coshard_torch.comm import Group
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.habits import KEYS, ROWS, TABLES, Net, batch, rows_seen, shard
@@ -61,16 +60,16 @@ def test_a_job_that_finds_anothers_checkpoint_in_its_folder_is_refused(tmp_path)
 
 
 def test_of_two_saves_at_once_one_is_whole_and_the_other_refused(tmp_path, monkeypatch):
-    first, second, record = Net(), Net(), folders.record
+    first, second, record = Net(), Net(), FileRecord.of
     torch.nn.init.ones_(second.top.weight)
 
     def meanwhile(path):
-        monkeypatch.setattr(folders, "record", record)
+        monkeypatch.setattr(FileRecord, "of", record)
         found = record(path)
         save_checkpoint(tmp_path, second)
         return found
 
-    monkeypatch.setattr(folders, "record", meanwhile)
+    monkeypatch.setattr(FileRecord, "of", meanwhile)
     with pytest.raises(CoshardError, match="another job has saved"):
         save_checkpoint(tmp_path, first)
     load_checkpoint(tmp_path, first)
@@ -97,8 +96,7 @@ def test_a_lost_manifest_never_passes_in_silence(tmp_path):
     for path in (saved, saved.parent):
         with pytest.raises(InputError, match=r"coshard\.json is missing"):
             load_checkpoint(path, Net())
-    with pytest.warns(UserWarning, match="its files were not checked"):
-        load_checkpoint(saved.rename(tmp_path / "renamed"), Net())
+    assert load_checkpoint(saved.rename(tmp_path / "renamed"), Net()).step == 7
 
 
 class Counting(torch.optim.SGD):
@@ -213,29 +211,24 @@ def order_of_the_output(group, folder):
     first = stock(layout([1]), layout([0]))
     assert first.module.sparse(batch(group, 0).features).keys() != KEYS
     save_checkpoint(folder / "stock", first)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        load_checkpoint(folder / "stock", stock(layout([1]), layout([0])))
-    assert not [each for each in caught if "another order" in str(each.message)]
     for model in (
         stock(layout([0]), layout([1])),
         ByPosition(),
         shard(ByPosition(), layout([0, 1], Replicate()), group),
     ):
-        with pytest.warns(UserWarning, match="the output of sparse has its keys in another order"):
-            load_checkpoint(folder / "stock", model)
+        load_checkpoint(folder / "stock", model, keep_output_order=False)
         assert not torch.allclose(loss(model), loss(first))
-        load_checkpoint(folder / "stock", model, keep_output_order=True)
+        load_checkpoint(folder / "stock", model)
         torch.testing.assert_close(loss(model), loss(first))
     # The order that was kept is saved in turn, outlives a reshard, and holds under a pipeline.
     save_checkpoint(folder / "ours", model)
-    assert folders.Manifest.read(folder / "ours/checkpoint-000001").output_order["sparse"] != KEYS
+    assert Manifest.read(folder / "ours/checkpoint-000001").output_order["sparse"] != KEYS
     coshard_torch.reshard(model, plan_of(TABLES, [layout([0])] * 2, 2))
     pipeline = TrainPipelineSparseDist(model, model.fused_optimizer, group.device)
     torch.testing.assert_close(pipeline.progress(iter([batch(group, 0)])), loss(first))
 
 
-def test_the_order_of_the_output_is_recorded_compared_and_can_be_kept(tmp_path):
+def test_the_order_of_the_output_is_recorded_and_kept(tmp_path):
     run_ranks(2, order_of_the_output, tmp_path)
 
 

@@ -296,12 +296,6 @@ def test_a_storage_reservation_is_honoured():
         plan_with(0.3)
 
 
-def test_column_splits_under_row_wise_adagrad_are_announced():
-    model = Model(device="meta", shapes={"a": (10**6, 512)}, optimizer=torchrec.optim.RowWiseAdagrad)
-    with pytest.warns(UserWarning, match="changes the arithmetic of a"):
-        Planner(Topology(4, "cuda")).plan(model, get_default_sharders())
-
-
 def test_a_models_tables_are_written_out_as_a_workload(tmp_path):
     model = torch.nn.ModuleDict(
         {"bags": Model(device="meta"), "history": Model(True, torch.optim.Adam, "meta")}

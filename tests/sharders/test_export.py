@@ -15,6 +15,7 @@ from torchrec.quant import EmbeddingBagCollection as QuantisedBags
 import coshard
 import coshard_torch
 from coshard import Shard
+from coshard_torch.checkpoint import contents
 from coshard_torch.serving import exporting
 from coshard_torch.serving.rows import converted
 from tests.support.commands import run
@@ -54,7 +55,7 @@ def exported(checkpoint, folder, dtype=None, tables=(), progress=lambda text: No
 
 @pytest.mark.parametrize(("dtype", "stored"), [(None, torch.float32), ("fp16", torch.float16)])
 def test_an_export_has_the_unsharded_models_weights(checkpoint, tmp_path, monkeypatch, dtype, stored):
-    monkeypatch.setattr(exporting, "_VALUES_AT_ONCE", 48)
+    monkeypatch.setattr(contents, "_VALUES_AT_ONCE", 48)
     found, expected = exported(checkpoint, tmp_path / "out", dtype), trained().state_dict()
     assert set(found) == {*KEYS.values(), "top.weight", "top.bias"}
     for key in KEYS.values():
@@ -112,6 +113,44 @@ def test_a_diverged_row_is_named_and_not_quantised(tmp_path):
     coshard_torch.save_checkpoint(tmp_path / "saved", model)
     with pytest.raises(coshard.InputError, match="row 7 of table 'a' has a value that int8 cannot hold"):
         exported(tmp_path / "saved", tmp_path / "out", "int8")
+
+
+class Dense(Model):
+    """With all that a dense model may hold besides plain layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.embeddings = torch.nn.ModuleDict({"positions": torch.nn.Embedding(4, 8)})
+        self.image = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        self.register_buffer("mask", torch.tensor([0, -float("inf")]))
+        self.calibration = {"temperature": 1.7}
+
+    def get_extra_state(self):
+        return self.calibration
+
+
+def test_the_dense_model_is_exported_whole_and_as_it_is(tmp_path):
+    model = Dense()
+    coshard_torch.save_checkpoint(tmp_path / "saved", model)
+    found = exported(tmp_path / "saved", tmp_path / "out", "int8")
+    for key in ("embeddings.positions.weight", "image.weight", "image.bias", "mask"):
+        assert torch.equal(found[key], model.state_dict()[key])
+    assert torch.load(tmp_path / "out/extra_state.pt") == {"_extra_state": model.calibration}
+
+
+@pytest.mark.parametrize("key", ["image.bias", "mask", "_extra_state"])
+def test_nan_is_refused_wherever_it_is(tmp_path, key):
+    model = Dense()
+    model.state_dict()[key][0] = float("nan")
+    coshard_torch.save_checkpoint(tmp_path / "saved", model)
+    with pytest.raises(coshard.InputError, match=f"{key} (has NaN|is not finite)"):
+        exported(tmp_path / "saved", tmp_path / "out")
+
+
+def test_the_draft_of_a_killed_export_is_cleared_away(checkpoint, tmp_path):
+    (tmp_path / ".out.unfinished-0123abcd").mkdir()
+    exported(checkpoint, tmp_path / "out")
+    assert [each.name for each in tmp_path.iterdir()] == ["out"]
 
 
 @pytest.mark.slow

@@ -117,8 +117,8 @@ def test_start_from_keeps_the_kernels_and_the_bands_that_a_free_plan_would_chang
             "b"
         ].compute_kernel
 
-    assert kinds(start_from=old) == ({512}, "fused")
-    assert kinds() != ({512}, "fused")
+    assert kinds(start_from=old, column_splits=True) == ({512}, "fused")
+    assert kinds(column_splits=True) != ({512}, "fused")
 
 
 def test_a_constraint_that_would_lose_the_checkpoints_is_refused():

@@ -249,7 +249,13 @@ HASHED = coshard.Workload(
 @by_message(
     ("call", "message"),
     [
-        (lambda at: save_checkpoint(at, Model(), extra={"x": object()}), "must be JSON data"),
+        (
+            lambda at: save_checkpoint(at, Model(), extra={"x": object()}),
+            "cannot be read without running code",
+        ),
+        (lambda at: save_checkpoint(at, Model(), extra={"x": lambda: 0}), "extra 'x' cannot be saved"),
+        (lambda at: save_checkpoint(at, Model(), extra={1: 2}), "must be text, not 1"),
+        (lambda at: save_checkpoint(at, Model(), stateful={"x": 3}), "has no state_dict"),
         (lambda at: save_checkpoint(at, Model(), keep=0), "keep must be at least 1"),
         (lambda at: save_checkpoint(save_checkpoint(at, Model()), Model()), "this is one checkpoint"),
         (lambda at: loaded(with_buffer(torch.ones(2)), with_buffer(torch.ones(3)), at), "has the shape"),
@@ -266,7 +272,7 @@ HASHED = coshard.Workload(
         (lambda at: plain(at, ".metadata"), "not a readable checkpoint"),
         (lambda at: plain(at, "*.distcp"), "missing or truncated"),
         (lambda at: plain(at, value=torch.ones(4, 8, dtype=torch.uint8)), "quantised already"),
-        (lambda at: plain(at, value=torch.ones(8, 4).T), "cannot be read row by row"),
+        (lambda at: exported(Model(), at, workload=HASHED.replace(data=None)), "says of none of its tables"),
     ],
 )
 def test_a_bad_checkpoint_or_export(tmp_path, call, message):

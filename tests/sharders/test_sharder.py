@@ -187,22 +187,6 @@ def test_first_weights_do_not_depend_on_the_layout_and_each_rank_allocates_its_o
     assert 2 <= min(map(min, first)) < 2.1 < 2.9 < max(map(max, first)) <= 3
 
 
-def custom_init(group):
-    model = Model(
-        device="meta", config={"init_fn": lambda weights: torch.nn.init.constant_(weights, 7 + group.rank)}
-    )
-    with pytest.warns(UserWarning, match="init_fn runs on each shard"):
-        model = sharded(model, SPLIT, group)
-    return [
-        tables[0].local[min(tables[0].local)].unique().tolist()
-        for tables in model.module.sparse.states.stored
-    ]
-
-
-def test_a_custom_init_fn_runs_per_shard_and_replicas_still_agree():
-    assert run_ranks(2, custom_init) == [[[7], [7]], [[8], [7]]]
-
-
 def with_id(value):
     return torchrec.KeyedJaggedTensor(
         ["a", "shared"], torch.tensor([3, value, 1]), lengths=torch.tensor([2, 1])

@@ -95,14 +95,6 @@ def test_a_state_dict_on_one_rank_alone_never_hangs():
 
 
 def writes_that_cannot_be_kept(group):
-    model, twin = shard(Net(), LAYOUTS["row by row"], group), Net()
-    kept = [part.tensor for part in model.state_dict()[A].local_shards()]
-    train(model, twin, group, [0])
-    for tensor in kept:
-        tensor.zero_()
-        with pytest.raises(InputError, match="table 'a' was written after the table had moved on"):
-            model.module.sparse.states.settle_loans()
-
     table = shard(Net(), LAYOUTS["uneven"], group).module.sparse.embedding_bags["a"]
     assert table.is_hidden == (group.rank == 0)
     torch.nn.init.zeros_(table.weight)
@@ -110,12 +102,19 @@ def writes_that_cannot_be_kept(group):
         with pytest.raises(InputError, match="write into the shards of state_dict"):
             table.refuse_hidden_write()
 
-    bags = shard(Net(), LAYOUTS["group copies"], group).module.sparse
-    context = bags.create_context()
-    prefetched = bags.input_dist(context, batch(group, 0).features).wait().wait()
-    torch.nn.init.zeros_(bags.embedding_bags["a"].weight)
-    with pytest.raises(InputError, match="written while a prefetched batch was on its way"):
-        bags.compute(context, prefetched)
+    def through_numpy(bags):
+        for part in bags.state_dict()["embedding_bags.a.weight"].local_shards():
+            part.tensor.numpy()[0] *= -1
+
+    for write in (lambda bags: torch.nn.init.zeros_(bags.embedding_bags["a"].weight), through_numpy):
+        bags = shard(Net(), LAYOUTS["group copies"], group).module.sparse
+        context = bags.create_context()
+        prefetched = bags.input_dist(context, batch(group, 0).features).wait().wait()
+        write(bags)
+        # Only the first copy is listed in a state dict, and ranks 0 and 1 have it.
+        if group.rank < 2 or write is not through_numpy:
+            with pytest.raises(InputError, match="written while a prefetched batch was on its way"):
+                bags.compute(context, prefetched)
 
 
 def test_a_write_that_would_be_lost_is_refused_by_name():

@@ -24,7 +24,7 @@ def stepper(plan, group):
     tables, size = list(plan.tables.values()), plan.workload.batch_size
     embeddings = Embeddings(tables, torch.device("meta"))
     # Traffic does not depend on the weights, and drawing a million rows takes longer than the step.
-    with mock.patch("coshard_torch.sharding.tables.fill_uniform"):
+    with mock.patch("coshard_torch.sharding.first_weights.fill_uniform"):
         model = shard(embeddings, embeddings, plan, group, lr=0.1)
     features = embeddings.batch(
         GeneratedClicks(tables, 0).samples(group.rank * size, size), group.device

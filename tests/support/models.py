@@ -24,6 +24,7 @@ SHAPES = {"a": (40, 16), "b": (9, 16)}
 TABLES = [
     {"name": name, "num_embeddings": rows, "embedding_dim": dim} for name, (rows, dim) in SHAPES.items()
 ]
+ANY_BANDS = [{"tables": "*", "column_splits": True}]
 
 
 class Model(nn.Module):
@@ -54,7 +55,9 @@ class Model(nn.Module):
 
 def sharded(model, layouts, group, tables=TABLES, local=None, **options):
     sharders = coshard_torch.sharders(**options)
-    plan = coshard_torch.sharding_plan(plan_of(tables, layouts, group.size, local), model, sharders)
+    plan = coshard_torch.sharding_plan(
+        plan_of(tables, layouts, group.size, local, constraints=ANY_BANDS), model, sharders
+    )
     return DistributedModelParallel(model, device=group.device, plan=plan, sharders=sharders)
 
 

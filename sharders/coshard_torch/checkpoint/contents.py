@@ -19,6 +19,7 @@ from coshard_torch.checkpoint.integrity import checked_metadata
 from coshard_torch.checkpoint.keys import MODEL
 from coshard_torch.checkpoint.manifest import MANIFEST, MANIFEST_KEY, Manifest, TableRecord
 from coshard_torch.checkpoint.unpickling import from_bytes
+from coshard_torch.checkpoint.window import open_value
 from coshard_torch.upstream.torch import start_of_values
 
 _VALUES_AT_ONCE = 2**22
@@ -96,10 +97,10 @@ class Contents:
 
     def _rows_of_chunk(self, key: str, chunk: Any, rows: range) -> Tensor:
         place = self._places[self.own_key[key], chunk.offsets]
-        file = self.path / place.relative_path
         if (key, chunk.offsets) not in self._starts:
             try:
-                self._starts[key, chunk.offsets] = start_of_values(file, place.offset, place.length)
+                with open_value(self.path, place) as archive:
+                    self._starts[key, chunk.offsets] = start_of_values(archive)
             except Exception as error:  # Unpickling can fail in any way.
                 raise self.refusal(
                     f"{key} cannot be read row by row ({error}); load it and save it with save_checkpoint"
@@ -109,11 +110,11 @@ class Contents:
             return self._unpickled(key, chunk.offsets)[rows.start : rows.stop]
         dtype = self.described(key).properties.dtype
         row_bytes = prod(chunk.sizes[1:]) * dtype.itemsize
-        data = np.fromfile(file, np.uint8, len(rows) * row_bytes, offset=start + rows.start * row_bytes)
+        offset = place.offset + start + rows.start * row_bytes
+        data = np.fromfile(self.path / place.relative_path, np.uint8, len(rows) * row_bytes, offset=offset)
         return torch.from_numpy(data).view(dtype).view(len(rows), *chunk.sizes[1:])
 
     def _unpickled(self, key: str, offsets: torch.Size | None) -> Any:
         place = self._places[self.own_key[key], offsets]
-        with (self.path / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            return from_bytes(file.read(place.length), f"{self.path}: {key}")
+        with open_value(self.path, place) as archive:
+            return from_bytes(archive.read(), f"{self.path}: {key}")

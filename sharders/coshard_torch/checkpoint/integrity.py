@@ -11,7 +11,7 @@ from coshard.errors import InputError
 from coshard_torch.checkpoint.folder import remedy
 from coshard_torch.checkpoint.manifest import MANIFEST, FileRecord, Manifest
 from coshard_torch.checkpoint.unpickling import read_metadata
-from coshard_torch.upstream.torch import file_view
+from coshard_torch.checkpoint.window import open_value
 
 _READ_BYTES = 16 * 1024**2
 
@@ -72,7 +72,7 @@ def _check_archive(checkpoint: Path, place: Any) -> None:
         return
     path = checkpoint / place.relative_path
     try:
-        with path.open("rb") as file, zipfile.ZipFile(file_view(file, place.offset, place.length)) as archive:
+        with open_value(checkpoint, place) as file, zipfile.ZipFile(file) as archive:
             # torch can be told to compute no CRCs, and then writes zeros.
             for member in (each for each in archive.infolist() if each.CRC):
                 with archive.open(member) as values:

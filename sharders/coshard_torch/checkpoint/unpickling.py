@@ -62,9 +62,9 @@ def from_bytes(data: bytes, what: str) -> Any:
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # Unpickling can fail in any way.
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
-        held = f"a {named[1]}" if named else "something"
+        held = f"an object of {named[1]}, which" if named else "something that"
         raise InputError(
-            f"{what} holds {held} that cannot be read without running code; use numbers, text, tensors, "
+            f"{what} holds {held} cannot be read without running code; use numbers, text, tensors, "
             "arrays, lists, tuples, sets and dicts, or allow its class with "
             "torch.serialization.add_safe_globals"
         ) from None

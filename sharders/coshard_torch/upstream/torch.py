@@ -1,8 +1,7 @@
 """torch's private names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -12,7 +11,6 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor, custom_sharde
 from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
 from torch.distributed._shard.sharded_tensor.shard import Shard
 from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
-from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -28,7 +26,6 @@ __all__ = [
     "children_of",
     "compiled_or_recomputed",
     "declared_optimizers",
-    "file_view",
     "graph_is_retained",
     "is_in_backward_pass",
     "job_store",
@@ -104,25 +101,16 @@ class LazyShardedTensor(ShardedTensor):
         return self.fetch().__reduce_ex__(protocol)
 
 
-def file_view(file: Any, start: int, length: int) -> Any:
-    """A part of an open file, as a file of its own."""
-    return _create_file_view(file, start, length)
+def start_of_values(file: IO[bytes]) -> int | None:
+    """Where the values begin, in a file to which `torch.save` wrote one tensor. None are read.
 
-
-def start_of_values(path: Path, start: int, length: int) -> int | None:
-    """Where in the file the values begin, of the tensor that `torch.save` wrote from `start` on.
-
-    None are read. It gives None if they do not lie row by row.
+    It gives None if they do not lie row by row.
     """
-    with path.open("rb") as file, FakeTensorMode():
-        tensor = torch.load(file_view(file, start, length), map_location="cpu", weights_only=True)
+    with FakeTensorMode():
+        tensor = torch.load(file, map_location="cpu", weights_only=True)
         if not tensor.is_contiguous():
             return None
-        return (
-            start
-            + tensor.untyped_storage()._checkpoint_offset
-            + tensor.storage_offset() * tensor.element_size()
-        )
+        return tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.element_size()
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:

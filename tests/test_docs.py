@@ -14,7 +14,7 @@ from coshard.topology.files import read_topology
 from tests.support.commands import coshard, on_ranks, run, torchrun
 from tests.support.recorded import ROOT, WORKLOADS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_command(words):

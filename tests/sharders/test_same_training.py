@@ -166,6 +166,20 @@ def test_a_loader_may_refill_its_buffers_before_the_backward_pass():
     run_ranks(2, with_refilled_buffers)
 
 
+def at_the_edges_of_the_wire(group):
+    tables = [{"name": "a", "num_embeddings": 40, "embedding_dim": 16}]
+    twin = Model(shapes={"a": (40, 16)})
+    model = sharded(Model(shapes={"a": (40, 16)}), [layout([0])], group, tables)
+    for longest in (2**8 - 1, 2**8, 2**15 - 1, 2**15):
+        lengths = torch.tensor([longest, 1, 2, 0])
+        features = KeyedJaggedTensor(["a", "shared"], torch.arange(longest + 3) % 40, lengths=lengths)
+        torch.testing.assert_close(model(features).values(), twin(features).values(), atol=1e-2, rtol=1e-3)
+
+
+def test_a_bag_that_just_fills_or_overflows_a_narrow_integer_arrives_whole():
+    run_ranks(2, at_the_edges_of_the_wire)
+
+
 def out_of_step(group):
     model = sharded(Model(optimizer=torch.optim.SGD), BY_ROWS, group)
     keys = ["a", "shared", "a" if group.rank else "other"]

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from coshard.api import Plan, make_plan
+    from coshard.api import make_plan
     from coshard.errors import CoshardError, InputError, NoPlanError
     from coshard.placement.mesh import Mesh, Partial, Replicate, Shard
     from coshard.placement.reshape import reshape_placements
     from coshard.placement.rule import local_ranges
+    from coshard.plan.model import Plan
     from coshard.profile.ids import id_rows
     from coshard.review.diff import diff_plans
     from coshard.topology.hardware import HardwareProfile
@@ -43,7 +44,8 @@ _MODULES = {
     "placement.reshape": ("reshape_placements",),
     "placement.rule": ("local_ranges",),
     "profile.ids": ("id_rows",),
-    "api": ("Plan", "make_plan"),
+    "plan.model": ("Plan",),
+    "api": ("make_plan",),
     "review.diff": ("diff_plans",),
     "topology.hardware": ("HardwareProfile",),
     "topology.topology": ("Cluster", "Topology"),

@@ -17,7 +17,7 @@ from coshard.errors import InputError
 from coshard.files.text import StrPath
 
 if TYPE_CHECKING:
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
 
 __all__ = ["golden_plan"]
 
@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def golden_plan(request: pytest.FixtureRequest) -> Callable[[Plan, StrPath], None]:
     """Fails with a readable diff if a plan's decisions differ from a file's, relative to the test's."""
     # Imported here, since pytest loads this module in every project that has Coshard installed.
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.report.blocks import for_terminal
     from coshard.report.views import diff_view
     from coshard.review.diff import diff_plans

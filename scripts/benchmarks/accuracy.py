@@ -19,7 +19,7 @@ from coshard import Mesh, Replicate, Shard
 from coshard.placement.layout import Layout, Region
 from coshard.plan.shrink import shrink_workload
 from coshard_torch import comm
-from coshard_torch.training.model import with_module_names
+from coshard_torch.commands.model import with_module_names
 
 # For each model, the most rows a table and the batch on each rank.
 SHRUNKEN = {

@@ -16,7 +16,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 import coshard
 import coshard_torch
 from coshard_torch import comm
-from coshard_torch.training.model import with_module_names
+from coshard_torch.commands.model import with_module_names
 
 MODELS = ("mlperf_dcnv2", "criteo_terabyte", "nvidia_tiny")
 # On a CPU, TorchRec's planner offers no row splits. So it is also asked as if the ranks were GPUs.

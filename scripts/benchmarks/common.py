@@ -14,9 +14,9 @@ import coshard
 from coshard.plan.shrink import shrink_workload
 from coshard.workload.access import Access
 from coshard_torch import comm
-from coshard_torch.training.clicks import GeneratedClicks
-from coshard_torch.training.job import keep_freed_memory, quiet_torchrec
-from coshard_torch.training.model import Embeddings, shard, take_step, unfused_optimizers
+from coshard_torch.commands.clicks import GeneratedClicks
+from coshard_torch.commands.job import keep_freed_memory, quiet_torchrec
+from coshard_torch.commands.model import Embeddings, shard, take_step, unfused_optimizers
 
 WORKLOADS = Path(__file__).parents[2] / "examples" / "workloads"
 # For each model, the most rows a table and the batch on each rank.
@@ -56,7 +56,7 @@ class Step:
 
     def __init__(self, plan, group, inputs, **options):
         tables = Embeddings(list(plan.tables.values()), torch.device("meta"))
-        model = shard(tables, tables, plan, group, lr=1e-6, **options)
+        self.model = model = shard(tables, tables, plan, group, lr=1e-6, **options)
         self._collections = dict(model.module.named_children())
         self._unfused = unfused_optimizers(model, plan.tables, lr=1e-6)
         self._inputs, self._group = inputs, group
@@ -119,6 +119,17 @@ def peak_bytes(build, group):
     Path("/proc/self/clear_refs").write_text("5")
     step()
     return group.all_gather_data(_status("VmHWM") - before - code)
+
+
+def added_peak(action):
+    """How far the action raises resident memory above what it was before."""
+    libc = ctypes.CDLL(None)
+    gc.collect()
+    libc.malloc_trim(0)
+    before = _status("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    action()
+    return _status("VmHWM") - before
 
 
 def _status(field):

@@ -10,7 +10,7 @@ from torchrec.distributed.planner.stats import _calculate_critical_path
 from torchrec.distributed.planner.types import Shard
 from torchrec.distributed.sharding_plan import get_default_sharders
 
-from coshard_torch.training.model import Embeddings, declare_optimizers
+from coshard_torch.commands.model import Embeddings, declare_optimizers
 
 
 def meta_model(workload):

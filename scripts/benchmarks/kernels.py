@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from coshard import Mesh, Shard
 from coshard.placement.layout import Layout, Region
 from coshard.workload.table import Table
-from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.devices import detect_device
-from coshard_torch.engine.context import BatchShape
-from coshard_torch.engine.timing import copy_bandwidth
-from coshard_torch.engine.trial import PRIMITIVES, Case, run_trial
+from coshard_torch.diagnostics.timing import copy_bandwidth
+from coshard_torch.diagnostics.trial import PRIMITIVES, Case, run_trial
+from coshard_torch.kernels.choice import backend_for
 from coshard_torch.primitives.data import Batch
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.step.context import BatchShape
+from coshard_torch.tables.optimizer import OptimizerSpec
 
 TABLES = 10
 ROUNDS = 5

@@ -14,14 +14,14 @@ import coshard
 from coshard import Mesh, Shard
 from coshard.placement.layout import Layout, Region
 from coshard_torch import comm
-from coshard_torch.backends.choice import backend_for
-from coshard_torch.engine.context import BatchShape
-from coshard_torch.engine.timing import copy_bandwidth, time_calls
-from coshard_torch.engine.trial import PRIMITIVES, Case, run_trial
-from coshard_torch.stores.optimizer import OptimizerSpec
-from coshard_torch.training.job import keep_freed_memory, quiet_torchrec
-from coshard_torch.training.measuring import generated_batch
-from coshard_torch.training.model import with_module_names
+from coshard_torch.commands.job import keep_freed_memory, quiet_torchrec
+from coshard_torch.commands.measuring import generated_batch
+from coshard_torch.commands.model import with_module_names
+from coshard_torch.diagnostics.timing import copy_bandwidth, time_calls
+from coshard_torch.diagnostics.trial import PRIMITIVES, Case, run_trial
+from coshard_torch.kernels.choice import backend_for
+from coshard_torch.step.context import BatchShape
+from coshard_torch.tables.optimizer import OptimizerSpec
 
 ROUNDS = 9
 

@@ -18,7 +18,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 import coshard
 import coshard_torch
 from coshard_torch import comm
-from coshard_torch.training.model import with_module_names
+from coshard_torch.commands.model import with_module_names
 
 # For the host's time: a model, and how many of its tables to take.
 AT_4_SAMPLES = [("criteo_terabyte", 13), ("criteo_terabyte", 26), ("hugectr_510", 510)]

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from coshard_torch.adapter.sharder import sharders
     from coshard_torch.checkpoint.restoring import load_checkpoint
     from coshard_torch.checkpoint.saving import save_checkpoint
-    from coshard_torch.engine.faults import IdOutOfRangeError
     from coshard_torch.planning.collections import workload_of
     from coshard_torch.planning.conversion import import_plan, sharding_plan
     from coshard_torch.planning.live import reshard
     from coshard_torch.planning.planner import Planner
-    from coshard_torch.sharding.sharder import sharders
+    from coshard_torch.step.faults import IdOutOfRangeError
 
 __all__ = [
     "IdOutOfRangeError",
@@ -30,11 +30,11 @@ __all__ = [
 _MODULES = {
     "checkpoint.restoring": ("load_checkpoint",),
     "checkpoint.saving": ("save_checkpoint",),
-    "engine.faults": ("IdOutOfRangeError",),
+    "step.faults": ("IdOutOfRangeError",),
     "planning.collections": ("workload_of",),
     "planning.conversion": ("import_plan", "sharding_plan"),
     "planning.planner": ("Planner",),
     "planning.live": ("reshard",),
-    "sharding.sharder": ("sharders",),
+    "adapter.sharder": ("sharders",),
 }
 __getattr__ = lazy_exports(__name__, _MODULES)

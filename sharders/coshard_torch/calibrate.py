@@ -18,13 +18,13 @@ from coshard.plan.model import Plan
 from coshard.topology.files import TopologyFile
 from coshard.topology.hardware import Calibration, HardwareProfile, Link, Source
 from coshard.topology.machine import Machine
-from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.devices import detect_device
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
-from coshard_torch.training import job
-from coshard_torch.training.measuring import free_memory, measure_collectives, measure_step, slowest_rank_ms
+from coshard_torch.commands import job
+from coshard_torch.commands.measuring import free_memory, measure_collectives, measure_step, slowest_rank_ms
+from coshard_torch.kernels.choice import backend_for
 
 __all__: list[str] = []
 

@@ -15,8 +15,8 @@ from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.text import printable
 from coshard.workload.model import read_workload
+from coshard_torch.commands import job
 from coshard_torch.serving.exporting import export_checkpoint
-from coshard_torch.training import job
 
 __all__: list[str] = []
 

@@ -21,17 +21,17 @@ from coshard.files.text import printable, require_writable, write_text
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Mesh, Shard
 from coshard.workload.table import Table
-from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.checks import COLLECTIVE_CHECKS
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
-from coshard_torch.engine.real_ids import misrouted
-from coshard_torch.engine.samples import large_case, small_cases
-from coshard_torch.engine.timing import copy_bandwidth, median_ms, time_calls
-from coshard_torch.engine.trial import PRIMITIVES, Call, first_difference, first_line, run_trial
+from coshard_torch.commands import job
+from coshard_torch.diagnostics.real_ids import misrouted
+from coshard_torch.diagnostics.samples import large_case, small_cases
+from coshard_torch.diagnostics.timing import copy_bandwidth, median_ms, time_calls
+from coshard_torch.diagnostics.trial import PRIMITIVES, Call, first_difference, first_line, run_trial
+from coshard_torch.kernels.choice import backend_for
 from coshard_torch.primitives.backend import REFERENCE, Backend
-from coshard_torch.training import job
 
 __all__: list[str] = []
 

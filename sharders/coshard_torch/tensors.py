@@ -20,10 +20,12 @@ from coshard.placement.mesh import Mesh, Partial, Placement, Replicate, Shard
 from coshard.placement.ranges import count
 from coshard.placement.reshape import leading_dims, reshape_placements, resolve_shape
 from coshard.placement.rule import local_ranges
-from coshard.schedule.transfers import tensor_blocks
+from coshard.schedule.transfers import BATCH_BYTES, tensor_blocks
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import world
-from coshard_torch.resharding.stored import CHUNK_BYTES, Stored, copy
+from coshard_torch.state.mover import move
+from coshard_torch.state.spread import Spread
+from coshard_torch.transport.choice import transport_for
 
 __all__ = ["PlacedTensor", "shard"]
 
@@ -44,13 +46,13 @@ class PlacedTensor:
             raise InputError(f"rank {self.group.rank} must hold {expected}, not {tuple(self.local.shape)}")
 
     def reshard(
-        self, mesh: Mesh, placements: Sequence[Placement], chunk_bytes: int = CHUNK_BYTES
+        self, mesh: Mesh, placements: Sequence[Placement], chunk_bytes: int = BATCH_BYTES
     ) -> PlacedTensor:
         """Along a new `Partial` axis, the first rank gets the values and the others zeros."""
         if (mesh, tuple(placements)) == (self.mesh, self.placements):
             return self
         return _filled(
-            self._stored(terms=True), self.local, self.shape, mesh, placements, self.group, chunk_bytes
+            self._spread(terms=True), self.local, self.shape, mesh, placements, self.group, chunk_bytes
         )
 
     def reshape(self, new_shape: Sequence[int]) -> PlacedTensor:
@@ -72,10 +74,11 @@ class PlacedTensor:
         """The whole tensor, on every rank of the group."""
         return self.reshard(Mesh(range(self.group.size)), [Replicate()]).local
 
-    def _stored(self, terms: bool) -> Stored:
+    def _spread(self, terms: bool) -> Spread:
         blocks = tensor_blocks(self.shape, self.mesh, self.placements, terms)
         local = {index: self.local for index, block in enumerate(blocks) if self.group.rank in block.holders}
-        return Stored(blocks, local, self.local.dtype, terms=terms and Partial() in self.placements)
+        has_terms = terms and Partial() in self.placements
+        return Spread(self.shape, self.local.dtype, self.local.device, blocks, local, terms=has_terms)
 
 
 def shard(
@@ -83,12 +86,12 @@ def shard(
 ) -> PlacedTensor:
     """This rank's part of a tensor that every rank has. Nothing is sent."""
     group = group or world()
-    source = Stored.whole(tensor, range(group.size))
-    return _filled(source, tensor, tuple(tensor.shape), mesh, placements, group, CHUNK_BYTES)
+    source = Spread.whole(tensor, range(group.size))
+    return _filled(source, tensor, tuple(tensor.shape), mesh, placements, group, BATCH_BYTES)
 
 
 def _filled(
-    source: Stored,
+    source: Spread,
     like: Tensor,
     shape: tuple[int, ...],
     mesh: Mesh,
@@ -98,7 +101,7 @@ def _filled(
 ) -> PlacedTensor:
     local = like.new_zeros(_local_shape(shape, mesh, placements, group))
     placed = PlacedTensor(local, shape, mesh, tuple(placements), group)
-    copy(group, [(source, placed._stored(terms=False))], chunk_bytes)
+    move([(source, placed._spread(terms=False))], transport_for(group), chunk_bytes)
     return placed
 
 

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from coshard.api import Plan
 from coshard.cli.console import say
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.text import printable
 from coshard.plan.check import problems
+from coshard.plan.model import Plan
 from coshard.plan.shrink import shrink_plan, shrink_workload
 from coshard.planning.attempt import draft
 from coshard.planning.planner import search
@@ -23,11 +23,11 @@ from coshard.workload.model import Workload
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
+from coshard_torch.commands import job
+from coshard_torch.commands.clicks import ClickSource, GeneratedClicks
+from coshard_torch.commands.loop import Schedule, Trainer
+from coshard_torch.commands.model import with_module_names
 from coshard_torch.planning.machines import machine_of
-from coshard_torch.training import job
-from coshard_torch.training.clicks import ClickSource, GeneratedClicks
-from coshard_torch.training.loop import Schedule, Trainer
-from coshard_torch.training.model import with_module_names
 
 __all__: list[str] = []
 
@@ -117,9 +117,7 @@ def _planned(path: Path | None, topology: str | None, max_rows: int | None, grou
         if topology
         else machine_of(None, None, group)
     )
-    return Plan.of(
-        search(draft(shrink_workload(workload, max_rows) if max_rows else workload, machine, "coshard"))
-    )
+    return search(draft(shrink_workload(workload, max_rows) if max_rows else workload, machine, "coshard"))
 
 
 def _require_memory(plan: Plan, group: Group) -> None:

@@ -5,20 +5,20 @@ from typing import Annotated
 
 from typer import Option
 
-from coshard.api import Plan
 from coshard.cli.console import say, show_blocks
 from coshard.errors import CoshardError
+from coshard.plan.model import Plan
 from coshard.plan.shrink import shrink_plan
 from coshard.report.blocks import Grid, Line
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
-from coshard_torch.engine.real_ids import misrouted
-from coshard_torch.engine.start_up import checked_backend
-from coshard_torch.stores.optimizer import OptimizerSpec
-from coshard_torch.training import job
-from coshard_torch.training.comparison import STEPS, compare
-from coshard_torch.training.model import with_module_names
+from coshard_torch.commands import job
+from coshard_torch.commands.comparison import STEPS, compare
+from coshard_torch.commands.model import with_module_names
+from coshard_torch.diagnostics.real_ids import misrouted
+from coshard_torch.diagnostics.start_up import checked_backend
+from coshard_torch.tables.optimizer import OptimizerSpec
 
 __all__: list[str] = []
 

@@ -14,7 +14,6 @@ from coshard.files.document import Document, parse_document
 from coshard.files.schema import validate
 from coshard.files.text import write_text
 from coshard.plan.layout_data import parse_placement
-from coshard.plan_file import parse_plan
 from coshard.report.summary import summarize
 from tests.support.recorded import ROOT
 
@@ -197,7 +196,7 @@ def test_a_fuzzed_plan_is_shown_or_refused(data, junk):
     parent, key = data.draw(st.sampled_from(list(places_in(document))))
     parent[key] = junk
     try:
-        plan = parse_plan(Document("plan.json", document))
+        plan = Plan.from_document(Document("plan.json", document))
     except InputError as error:
         assert str(error).startswith("plan.json")
     else:
@@ -219,8 +218,8 @@ def test_stored_estimates_are_not_trusted():
     plan = make_plan(CLEAN, "h100")
     document = json.loads(plan.to_json())
     document["estimates"] |= {"step_ms": 0.0, "ranks": []}
-    assert Plan.of(parse_plan(Document("plan.json", document))).to_json() == plan.to_json()
+    assert Plan.from_document(Document("plan.json", document)).to_json() == plan.to_json()
     document["inputs"]["workload"]["batch_size"] *= 10_000
-    edited = Plan.of(parse_plan(Document("plan.json", document)))
+    edited = Plan.from_document(Document("plan.json", document))
     assert 5 * plan.lower_bound_ms < edited.lower_bound_ms <= edited.step_ms
     assert edited.digest == plan.digest

@@ -34,7 +34,7 @@ def test_golden_plan(golden_plan, name):
     workload, preset, devices, hosts, target = CASES[name]
     workload = Workload.load(workload if workload == SHOP else WORKLOADS / f"{workload}.json")
     golden_plan(
-        Plan.of(search(draft(workload, read_preset(preset).machine(devices, hosts), target))),
+        search(draft(workload, read_preset(preset).machine(devices, hosts), target)),
         f"../plans/{name}.json",
     )
 

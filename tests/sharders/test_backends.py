@@ -9,12 +9,12 @@ import torch
 
 from coshard import Mesh, Shard, Workload
 from coshard.placement.layout import Layout, Region
-from coshard_torch.backends.numba import NUMBA, kernels
-from coshard_torch.engine.context import BatchShape
-from coshard_torch.engine.trial import PRIMITIVES, Case, first_difference, run_trial
+from coshard_torch.diagnostics.trial import PRIMITIVES, Case, first_difference, run_trial
+from coshard_torch.kernels.numba import NUMBA, kernels
 from coshard_torch.primitives.backend import REFERENCE
 from coshard_torch.primitives.data import Batch
 from coshard_torch.primitives.indexing import Rows
+from coshard_torch.step.context import BatchShape
 from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
 from tests.support.devices import ACCELERATOR, needs_accelerator
@@ -66,8 +66,8 @@ def test_any_number_of_threads_gives_the_same_bits(threads, monkeypatch):
 
 def test_a_later_start_compiles_nothing():
     script = (
-        "import torch; from numba.core import event; from coshard_torch.backends.numba import NUMBA;"
-        "from coshard_torch.engine.trial import run_trial; from tests.support.cases import random_case\n"
+        "import torch; from numba.core import event; from coshard_torch.kernels.numba import NUMBA;"
+        "from coshard_torch.diagnostics.trial import run_trial; from tests.support.cases import random_case\n"
         "with event.install_recorder('numba:compile') as compiled:\n"
         "    run_trial(random_case(2), NUMBA, torch.device('cpu'))\n"
         "print(len(compiled.buffer))"

@@ -13,7 +13,7 @@ from coshard import InputError, Replicate, Shard
 from coshard_torch import load_checkpoint, save_checkpoint
 from coshard_torch.checkpoint import folder as folders
 from coshard_torch.checkpoint.manifest import FileRecord
-from coshard_torch.training.model import unfused_optimizers
+from coshard_torch.commands.model import unfused_optimizers
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import (
     SHAPES,

@@ -238,7 +238,7 @@ def on_a_full_disk(group, folder):
     if group.rank == 1:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, resource.RLIM_INFINITY))
-    with pytest.raises(CoshardError, match=r"rank 1 failed: the disk is full, or a quota is spent"):
+    with pytest.raises(CoshardError, match=r"on rank 1: .*the disk is full, or a quota is spent"):
         save_checkpoint(folder, model, step=2)
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert load_checkpoint(folder, model).step == 1

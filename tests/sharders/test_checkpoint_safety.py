@@ -36,7 +36,7 @@ def diverges_on_one_rank(group, folder):
         save_checkpoint(folder / name, model, step=1)
         sound = save_checkpoint(folder / name, model, step=2)
         value = model.state_dict()[key]
-        if group.rank == 1:
+        if group.rank == 1 or name == "dense":
             (value.local_shards()[0].tensor if name == "table" else value)[0] = float("inf")
         for step in (3, 4, 5):
             save_checkpoint(folder / name, model, step=step)

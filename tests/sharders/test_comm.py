@@ -8,7 +8,7 @@ from coshard import InputError
 from coshard.cost.traffic import ring_bytes
 from coshard_torch import comm
 from coshard_torch.comm.devices import load_device
-from coshard_torch.comm.duplex import start_exchange
+from coshard_torch.transport.choice import transport_for
 from tests.support.commands import on_ranks, run
 from tests.support.ranks import run_ranks
 
@@ -184,9 +184,7 @@ def test_a_device_from_outside_the_package_plans_and_trains(tmp_path, monkeypatc
 
 
 def test_the_plain_parts_import_without_torchrec_or_fbgemm():
-    modules = (
-        "coshard_torch.comm, coshard_torch.tensors, coshard_torch.engine.engine, coshard_torch.calibrate"
-    )
+    modules = "coshard_torch.comm, coshard_torch.tensors, coshard_torch.step.engine, coshard_torch.calibrate"
     done = run(
         [
             sys.executable,
@@ -204,8 +202,9 @@ def exchanged_between_hosts(group):
     """
     send, receive = ([group.rank + peer for peer in range(group.size)] for _ in range(2))
     tensor = torch.arange(sum(send)) + 100 * group.rank
-    start_exchange(group, -tensor, send, receive)
-    pending = start_exchange(group, tensor, send, receive)
+    transport = transport_for(group)
+    transport.start_exchange(-tensor, send, receive)
+    pending = transport.start_exchange(tensor, send, receive)
     pending.wait()
     return group.is_gloo_between_hosts, pending.wait().tolist() == group.all_to_all_single(
         tensor, send, receive

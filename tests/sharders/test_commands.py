@@ -11,12 +11,12 @@ import torch
 from coshard import Workload
 from coshard.topology.files import read_topology
 from coshard_torch import load_checkpoint
-from coshard_torch.engine.engine import Engine
-from coshard_torch.engine.vectors import Training
-from coshard_torch.training.clicks import GeneratedClicks
-from coshard_torch.training.comparison import compare
-from coshard_torch.training.loop import auc
-from coshard_torch.training.model import Dlrm, declare_optimizers, with_module_names
+from coshard_torch.commands.clicks import GeneratedClicks
+from coshard_torch.commands.comparison import compare
+from coshard_torch.commands.loop import auc
+from coshard_torch.commands.model import Dlrm, declare_optimizers, with_module_names
+from coshard_torch.step.engine import Engine
+from coshard_torch.step.vectors import Training
 from tests.support.commands import coshard, on_ranks, run, torchrun
 from tests.support.layouts import layout, plan_of, random_plan
 from tests.support.logs import click_columns, write_csv
@@ -34,7 +34,7 @@ ELASTIC = {
 # Runs coshard_torch.train, with rank 1 killed once, in the first attempt's fifth step.
 KILLED_ONCE = """
 import itertools, os, runpy, signal
-from coshard_torch.engine.engine import Engine
+from coshard_torch.step.engine import Engine
 
 def send_counts(*arguments, steps=itertools.count(1), original=Engine.send_counts):
     if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], next(steps)) == ("1", "0", 5):

@@ -32,7 +32,7 @@ from coshard.planning.attempt import draft
 from coshard.planning.narrowing import Scope
 from coshard.planning.options import Pricer
 from coshard_torch import Planner
-from coshard_torch.training.comparison import compare
+from coshard_torch.commands.comparison import compare
 from scripts.benchmarks.judge import (
     critical_ms,
     meta_model,

@@ -304,7 +304,7 @@ def torchrecs_test_model(group, variant, types):
         net, plan=planner.collective_plan(net, sharders, dist.group.WORLD), sharders=sharders
     )
     model.load_state_dict(twin.state_dict())
-    assert isinstance(model.module.sparse.weighted_ebc, coshard_torch.sharding.modules.ShardedBags)
+    assert isinstance(model.module.sparse.weighted_ebc, coshard_torch.adapter.modules.ShardedBags)
     dense = [
         torch.optim.SGD(dict(in_backward_optimizer_filter(each.named_parameters())).values(), 0.5)
         for each in (model, twin)

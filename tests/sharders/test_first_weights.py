@@ -9,7 +9,7 @@ from torchrec.distributed import DistributedModelParallel
 
 import coshard_torch
 from coshard import InputError, Shard
-from coshard_torch.sharding import first_weights
+from coshard_torch.adapter import first_weights
 from tests.support.habits import LAYOUTS, ROWS, SHAPES, Net, rows_seen, shard
 from tests.support.layouts import layout
 from tests.support.models import Model, whole

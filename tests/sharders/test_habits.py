@@ -17,7 +17,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import coshard
 import coshard_torch
 from coshard import InputError
-from coshard_torch.training.model import take_step
+from coshard_torch.commands.model import take_step
 from tests.support.habits import (
     LAYOUTS,
     A,
@@ -60,9 +60,9 @@ def freed_at_once(group, chosen):
     gc.disable()
     model = shard(Net(), chosen, group)
     model(batch(group, 0))[0].backward()
-    old = [weakref.ref(store) for store in model.module.sparse.states.engine.stores]
+    old = [weakref.ref(store) for store in model.module.sparse.engine.table_store.stores]
     coshard_torch.reshard(model, plan_with(LAYOUTS["grid"]))
-    assert [each() for each in old] == [None] * len(old)
+    assert {each() for each in old} <= {None, *model.module.sparse.engine.table_store.stores}
 
 
 def test_a_reshard_frees_the_old_tables_without_waiting_for_the_garbage_collector():

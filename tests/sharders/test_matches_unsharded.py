@@ -5,7 +5,7 @@ import random
 import pytest
 
 from coshard import Replicate, Shard
-from coshard_torch.training.comparison import compare
+from coshard_torch.commands.comparison import compare
 from tests.support.layouts import layout, plan_of, random_layout, random_plan, random_table
 from tests.support.ranks import run_ranks
 from tests.support.seeds import quick_and_slow

@@ -24,13 +24,13 @@ from coshard import InputError, Mesh, Replicate, Shard, Workload
 from coshard.placement.layout import Layout, Region
 from coshard.plan.shrink import shrink_plan
 from coshard_torch import comm, selftest, verify
-from coshard_torch.backends import choice
+from coshard_torch.commands import job
+from coshard_torch.commands.clicks import GeneratedClicks
+from coshard_torch.commands.comparison import compare
+from coshard_torch.commands.model import Embeddings, shard, with_module_names
+from coshard_torch.kernels import choice
 from coshard_torch.primitives.backend import REFERENCE
 from coshard_torch.primitives.routing import locate
-from coshard_torch.training import job
-from coshard_torch.training.clicks import GeneratedClicks
-from coshard_torch.training.comparison import compare
-from coshard_torch.training.model import Embeddings, shard, with_module_names
 from tests.support import standin
 from tests.support.devices import needs_interpreter
 from tests.support.layouts import layout, plan_of, random_layout, random_plan
@@ -188,7 +188,7 @@ def one_step(group, plans, kernel):
     for plan in plans:
         tables = Embeddings(list(plan.tables.values()), torch.device("meta"))
         # The back end's check at start-up has tests of its own, and is slow in Triton's interpreter.
-        with mock.patch("coshard_torch.engine.start_up._fault", return_value=None):
+        with mock.patch("coshard_torch.diagnostics.start_up._fault", return_value=None):
             bags = shard(tables, tables, plan, group, lr=0.1, kernel=kernel).module.bags
         samples = GeneratedClicks(tables.tables, 0).samples(group.rank, 1)
         features, context = tables.batch(samples, group.device).features["bags"], bags.create_context()

@@ -26,10 +26,10 @@ import coshard
 import coshard_torch
 from coshard import InputError, Mesh, Shard
 from coshard_torch import Planner, comm, load_checkpoint, save_checkpoint, sharding_plan, tensors
+from coshard_torch.adapter.inputs import BatchReader
 from coshard_torch.comm.devices import load_device
 from coshard_torch.planning.collections import describe_tables, find_collections
 from coshard_torch.serving.exporting import export_checkpoint
-from coshard_torch.sharding.inputs import BatchReader
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.commands import on_ranks
 from tests.support.devices import needs_interpreter, needs_torchrec
@@ -309,7 +309,7 @@ def bad_calls_in_a_job(group, folder):
         one.load_state_dict(other.state_dict())
 
     def load(value):
-        model.module.sparse.states.write(0, 0, value)
+        model.module.sparse.state_dicts.write(0, 0, value)
 
     calls = {
         "has the ranks 0 to 1": lambda: group.to_world_rank(2),
@@ -356,7 +356,7 @@ def bad_calls_in_a_job(group, folder):
 
 
 def with_faulty_triton(group):
-    with mock.patch("coshard_torch.engine.start_up._fault", return_value="it is wrong"):
+    with mock.patch("coshard_torch.diagnostics.start_up._fault", return_value="it is wrong"):
         sharded(Model(), [layout([0])] * 2, group, kernel="triton")
 
 

@@ -171,7 +171,7 @@ def first_weights(group, seed):
     model = sharded(
         Model(device="meta", config={"weight_init_min": 2.0, "weight_init_max": 3.0}), layouts, group
     )
-    held = sum(store.storage.weights.numel() for store in model.module.sparse.states.engine.stores)
+    held = sum(store.storage.weights.numel() for store in model.module.sparse.engine.table_store.stores)
     tiles = [
         tile
         for each, table in zip(layouts, TABLES, strict=True)

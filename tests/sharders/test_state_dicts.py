@@ -11,7 +11,7 @@ from torchrec.distributed.types import ShardingEnv
 
 import coshard_torch
 from coshard import InputError
-from coshard_torch.sharding import loans
+from coshard_torch.adapter import loans
 from coshard_torch.upstream.torch import ShardedTensor
 from tests.support.habits import (
     LAYOUTS,

@@ -6,15 +6,16 @@ import torch.nn.functional as F
 
 from coshard import InputError, Mesh, Workload
 from coshard.placement.layout import Layout, Region
-from coshard_torch.backends.choice import backend_for
 from coshard_torch.comm.alone import Alone
-from coshard_torch.engine.autograd import PendingOutput
-from coshard_torch.engine.context import BatchShape, Settings
-from coshard_torch.engine.engine import Engine
-from coshard_torch.engine.vectors import Training
+from coshard_torch.kernels.choice import backend_for
 from coshard_torch.primitives.data import Batch
-from coshard_torch.stores.initial import fill_uniform
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.step.autograd import PendingOutput
+from coshard_torch.step.context import BatchShape, Settings
+from coshard_torch.step.engine import Engine, Setup
+from coshard_torch.step.vectors import Training
+from coshard_torch.tables.initial import fill_uniform
+from coshard_torch.tables.optimizer import OptimizerSpec
+from coshard_torch.transport.transport import Transport
 from tests.support.devices import ANY_DEVICE
 
 ROWS, WIDTH = 700, 256
@@ -39,13 +40,12 @@ class OneTable:
         tables = Workload(batch_size=1, tables=[table | {"weighted": True, "data_type": data_type}]).tables
         layout, self._device = Layout((Region(Mesh([0]), host_cache=host_cache),)), torch.device(device)
         backend = backend_for(self._device, kernel)
-        self._engine = Engine(
-            tables, [layout], [spec], Alone(self._device), 1, self._device, Settings(kernel), backend
-        )
+        setup = Setup([layout], 1, Settings(kernel), backend)
+        self._engine = Engine(tables, [spec], setup, Transport(Alone(self._device), self._device))
         self.weights().copy_(weights)
 
     def weights(self):
-        (store,) = self._engine.stores
+        (store,) = self._engine.table_store.stores
         store.flush()
         return store.matrices(store.shape.stacks[0])[0]
 
@@ -54,7 +54,11 @@ class OneTable:
             each.to(self._device)
             for each in (ids, lengths, torch.ones(len(ids)) if scales is None else scales)
         )
-        received = self._engine.send_counts(Batch(*given), BatchShape((0,), (len(lengths),))).wait().wait()
+        received = (
+            self._engine.send_counts(Batch(*given), BatchShape((0,), (len(lengths),)))
+            .wait_for_counts()
+            .wait_for_ids()
+        )
         return PendingOutput(self._engine, received, Training(), {}).wait().cpu()
 
 

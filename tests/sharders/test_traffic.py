@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from coshard import Replicate, Shard
 from coshard.cost.loads import Load
 from coshard_torch import comm
-from coshard_torch.training.clicks import GeneratedClicks
-from coshard_torch.training.model import Embeddings, shard
+from coshard_torch.commands.clicks import GeneratedClicks
+from coshard_torch.commands.model import Embeddings, shard
 from tests.support.layouts import layout, plan_of, random_plan
 from tests.support.ranks import run_ranks
 
@@ -24,7 +24,7 @@ def stepper(plan, group):
     tables, size = list(plan.tables.values()), plan.workload.batch_size
     embeddings = Embeddings(tables, torch.device("meta"))
     # Traffic does not depend on the weights, and drawing a million rows takes longer than the step.
-    with mock.patch("coshard_torch.sharding.first_weights.fill_uniform"):
+    with mock.patch("coshard_torch.adapter.first_weights.fill_uniform"):
         model = shard(embeddings, embeddings, plan, group, lr=0.1)
     features = embeddings.batch(
         GeneratedClicks(tables, 0).samples(group.rank * size, size), group.device

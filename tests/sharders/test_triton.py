@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch
 
-from coshard_torch.engine.samples import case_like
-from coshard_torch.engine.trial import first_difference, run_trial
+from coshard_torch.diagnostics.samples import case_like
+from coshard_torch.diagnostics.trial import first_difference, run_trial
 from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
 from tests.support.devices import ANY_DEVICE, needs_interpreter
@@ -19,7 +19,7 @@ from tests.support.recorded import ROOT
 
 pytest.importorskip("triton")
 
-from coshard_torch.backends.triton import TRITON, kernels, packing, routing, updates
+from coshard_torch.kernels.triton import TRITON, kernels, packing, routing, updates
 
 CPU = torch.device("cpu")
 
@@ -72,7 +72,7 @@ def test_every_kernel_compiles(target):
     done = run([sys.executable, "-m", "tests.support.compile_triton", target], env=compiling)
     assert done.returncode == 0, done.stderr
     source = "".join(
-        path.read_text() for path in (ROOT / "sharders/coshard_torch/backends/triton").glob("*.py")
+        path.read_text() for path in (ROOT / "sharders/coshard_torch/kernels/triton").glob("*.py")
     )
     binaries = json.loads(done.stdout)
     assert set(binaries) == set(re.findall(r"^@kernel\ndef (\w+)", source, re.M))

@@ -5,10 +5,10 @@ import random
 import torch
 
 from coshard import Workload
-from coshard_torch.engine.context import BatchShape
-from coshard_torch.engine.trial import Case
+from coshard_torch.diagnostics.trial import Case
 from coshard_torch.primitives.data import Batch
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.step.context import BatchShape
+from coshard_torch.tables.optimizer import OptimizerSpec
 from tests.support.layouts import random_layout, random_table
 
 OPTIMIZERS = [

@@ -13,11 +13,11 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from coshard.workload.table import Table
-from coshard_torch.backends.triton import TRITON
-from coshard_torch.engine.samples import case_like
-from coshard_torch.engine.trial import PRIMITIVES, run_trial
+from coshard_torch.diagnostics.samples import case_like
+from coshard_torch.diagnostics.trial import PRIMITIVES, run_trial
+from coshard_torch.kernels.triton import TRITON
 from coshard_torch.primitives.backend import REFERENCE, Backend
-from coshard_torch.stores.optimizer import OptimizerSpec
+from coshard_torch.tables.optimizer import OptimizerSpec
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -14,9 +14,10 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan
 
 import coshard_torch
-from coshard_torch.resharding.sharded_tensors import from_state_value
-from coshard_torch.resharding.stored import copy
-from coshard_torch.training.model import take_step
+from coshard_torch.commands.model import take_step
+from coshard_torch.state.mover import move
+from coshard_torch.state.sharded_tensors import from_state_value
+from coshard_torch.transport.choice import transport_for
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.layouts import plan_of
 
@@ -106,10 +107,8 @@ def whole(value, group):
     """A state dict's value as one tensor on every rank."""
     if not hasattr(value, "local_shards"):
         return value.detach().to("cpu", copy=True)
-    shape = (*value.size(), 1)[:2]
-    source = from_state_value(value, shape, [range(1)] if value.ndim == 1 else None, group)
     result = torch.zeros(value.size(), dtype=value.dtype)
-    copy(group, [(source, from_state_value(result, shape, [range(1)] if value.ndim == 1 else None, group))])
+    move([(from_state_value(value, group), from_state_value(result, group))], transport_for(group))
     return result
 
 

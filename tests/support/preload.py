@@ -10,12 +10,12 @@ import torch
 import torch.distributed.checkpoint._fsspec_filesystem
 
 import coshard
-import coshard_torch.training.comparison
-import coshard_torch.training.loop  # noqa: F401
+import coshard_torch.commands.comparison
+import coshard_torch.commands.loop  # noqa: F401
 import tests.support.habits
 import tests.support.standin  # noqa: F401
-from coshard_torch.backends.numba import NUMBA
-from coshard_torch.engine.trial import run_trial
+from coshard_torch.diagnostics.trial import run_trial
+from coshard_torch.kernels.numba import NUMBA
 from tests.support.cases import random_case
 
 torch.set_num_threads(1)

@@ -47,7 +47,7 @@ def outcomes_of(
     With `standin`, the options of `standin.install`, the ranks run on that device.
     """
     if backend == "":
-        backend = "coshard_metered" if metered else "gloo" if standin is None else "cpu:gloo,npu:hccl"
+        backend = "metered" if metered else "gloo" if standin is None else "cpu:gloo,npu:hccl"
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(world_size)]
         job = (
@@ -94,6 +94,7 @@ def _rank(rank, pipe, world_size, local, backend, standin, timeout, store, funct
     try:
         if standin is not None:
             install(**standin)
+        backend = comm.METERED_BACKEND if backend == "metered" else backend
         patience = timedelta(seconds=timeout)
         dist.init_process_group(backend, f"file://{store}", patience, world_size, rank)
         result = function(comm.world(), *args)

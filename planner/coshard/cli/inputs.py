@@ -37,7 +37,7 @@ def topologies(
 
 def schema(kind: Annotated[FileKind, Argument(help="The file format.")], output: OutputFile = None) -> None:
     """Print a file format's JSON Schema."""
-    from coshard.plan_file import PlanFile
+    from coshard.plan.file import PlanFile
     from coshard.topology.files import TopologyFile
     from coshard.workload.model import Workload
 

@@ -57,7 +57,7 @@ def plan(
     output: OutputFile = None,
 ) -> None:
     """Choose a layout for every table, and write the plan."""
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.planning.attempt import draft
     from coshard.planning.planner import search
     from coshard.planning.replan import replan
@@ -87,7 +87,7 @@ def plan(
         with progress_line() as progress:
             blank = draft(tables, machine, target.value, mix_types)
             replanned = replan(blank, start, slack, budget, progress) if start else None
-            made = Plan.of(replanned.plan if replanned else search(blank, progress))
+            made = replanned.plan if replanned else search(blank, progress)
     except InputError as error:
         raise InputError(f"{workload}: {error}") from None
     emit(made.to_json(), output)
@@ -102,7 +102,7 @@ def show(
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Print each rank's time and memory, and each table's layout."""
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.report.summary import summarize
     from coshard.report.views import plan_view
 
@@ -121,7 +121,7 @@ def show(
 
 def explain(path: PlanPath, table: Annotated[str, Argument(metavar="TABLE", help="A table's name.")]) -> None:
     """Say what a table's layout costs, and why the others lost."""
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.report.views import explanation_view
     from coshard.review.explain import explain
 
@@ -132,10 +132,11 @@ def explain(path: PlanPath, table: Annotated[str, Argument(metavar="TABLE", help
 def check(path: PlanPath) -> None:
     """Prove that every table is covered and that memory fits."""
     from coshard.plan.check import problems
-    from coshard.plan_file import CoverError, read_plan
+    from coshard.plan.file import CoverError
+    from coshard.plan.model import Plan
 
     try:
-        loaded = read_plan(path)
+        loaded = Plan.load(path)
     except CoverError as error:
         raise CoshardError(str(error)) from None
     if found := problems(loaded):
@@ -158,7 +159,7 @@ def diff(
     ] = None,
 ) -> None:
     """Compare two plans by meaning. Exits 1 if they differ, or exceed a given limit."""
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.report.blocks import for_markdown
     from coshard.report.views import diff_view
     from coshard.review.diff import diff_plans
@@ -197,7 +198,7 @@ def export(
     output: OutputFile = None,
 ) -> None:
     """Write what TorchRec's or Rec SDK's own sharders need to run a plan."""
-    from coshard.api import Plan
+    from coshard.plan.model import Plan
     from coshard.review.export import export
 
     refuse_to_overwrite(output, path)

@@ -4,6 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from math import gcd
 
+import numpy as np
+
+from coshard.arrays import Ints, starts_of
+
 
 def count(ranges: Iterable[range]) -> int:
     return sum(map(len, ranges))
@@ -35,13 +39,16 @@ def overlaps(first: Sequence[range], second: Sequence[range]) -> Iterator[tuple[
     """For the indices in both sets, their positions within the first and within the second."""
     i = j = first_base = second_base = 0
     while i < len(first) and j < len(second):
-        a, b = first[i], second[j]
-        if common := intersect(a, b):
+        a = first[i]
+        b = second[j]
+        if a.start < b.stop and b.start < a.stop and (common := intersect(a, b)):
             yield _positions(common, a, first_base), _positions(common, b, second_base)
         if a.stop <= b.stop:
-            i, first_base = i + 1, first_base + len(a)
+            i += 1
+            first_base += len(a)
         else:
-            j, second_base = j + 1, second_base + len(b)
+            j += 1
+            second_base += len(b)
 
 
 def select(ranges: Sequence[range], positions: Sequence[range]) -> list[range]:
@@ -55,6 +62,18 @@ def select(ranges: Sequence[range], positions: Sequence[range]) -> list[range]:
         base = spans[at].start
         chosen.append(ranges[at][inside.start - base : inside.stop - base : inside.step])
     return tidy(chosen)
+
+
+def indices_at(ranges: Sequence[range], positions: Ints) -> Ints:
+    """As `select`, for positions that are listed.
+
+    >>> indices_at([range(0, 6, 2), range(10, 12)], np.array([1, 3])).tolist()
+    [2, 10]
+    """
+    starts, steps, counts = np.array([(run.start, run.step, len(run)) for run in ranges]).T
+    firsts = starts_of(counts)
+    run = np.searchsorted(firsts, positions, side="right") - 1
+    return starts[run] + (positions - firsts[run]) * steps[run]
 
 
 def _positions(subset: range, whole: range, base: int) -> range:

@@ -11,10 +11,14 @@ from typing import Any, Self
 
 from coshard.arrays import Floats, significant
 from coshard.cost.links import traffic_matrix
+from coshard.cost.loads import COST_MODEL_REVISION
 from coshard.cost.timeline import DEVICE
+from coshard.files.document import Document, read_document
+from coshard.files.text import StrPath, write_text
 from coshard.placement.kinds import describe
 from coshard.placement.layout import Layout
 from coshard.plan.estimate import CostModel, Estimate
+from coshard.plan.file import format_plan, parse_plan
 from coshard.plan.layout_data import layout_to_data
 from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.targets import target_named, target_of
@@ -27,7 +31,7 @@ from coshard.workload.table import Table, TargetName
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """A value: it reads no file and runs no search. `coshard.Plan` adds those to it.
+    """Get one from `make_plan` or `Plan.load`.
 
     `step_ms` is the modelled time of a step, in which each phase is as long as its slowest rank. No choice
     among the tables' candidate layouts is quicker than `lower_bound_ms`.
@@ -40,6 +44,40 @@ class Plan:
     exchange_dtype: ExchangeDtype = "fp32"
     mix_types: bool = False
     known_bound_ms: float | None = None
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Reads a plan file, and refuses one whose layouts do not cover its tables."""
+        return cls.from_document(read_document(path))
+
+    @classmethod
+    def from_document(cls, document: Document) -> Self:
+        file, layouts = parse_plan(document)
+        plan = cls(
+            workload=file.inputs.workload,
+            machine=file.inputs.topology,
+            target=file.inputs.target,
+            layouts=layouts,
+            exchange_dtype=file.decisions.exchange_dtype,
+            mix_types=file.inputs.mix_types,
+        )
+        bound_holds = file.estimates.inputs_digest == plan._inputs_digest()
+        return plan.with_bound(file.estimates.lower_bound_ms if bound_holds else None)
+
+    def save(self, path: StrPath) -> None:
+        write_text(path, self.to_json())
+
+    def to_json(self) -> str:
+        estimates = {
+            "cost_model": self.estimate.model.formulas.name,
+            "inputs_digest": self._inputs_digest(),
+            "step_ms": self.step_ms,
+            "lower_bound_ms": self.lower_bound_ms,
+            "gap_percent": round(100 * self.gap, 2),
+            "phases": {name: significant(ms) for name, ms in self.estimate.timeline.phases.items() if ms},
+            "ranks": [self.estimate.rank(rank) for rank in range(self.world_size)],
+        }
+        return format_plan(self.inputs(), self.decisions(), estimates)
 
     @property
     def runner(self) -> Target:
@@ -64,7 +102,8 @@ class Plan:
 
     def describe(self, name: str) -> str:
         """A table's layout, in one line for people."""
-        table, layout = self.tables[name], self.layouts[name]
+        table = self.tables[name]
+        layout = self.layouts[name]
         kernel = f", kernel {chosen_option(table, layout).compute_kernel}" if table.options else ""
         return describe(layout, table.shape) + kernel
 
@@ -81,10 +120,8 @@ class Plan:
     @property
     def room(self) -> Room:
         """A host's ranks share its memory, except under TorchRec's formulas, which keep each to its share."""
-        formulas, (device, host) = (
-            self.runner.formulas(self.workload, self.machine, self.exchange_dtype),
-            self.capacity.T,
-        )
+        formulas = self.runner.formulas(self.workload, self.machine, self.exchange_dtype)
+        device, host = self.capacity.T
         return Room(
             device, host.reshape(self.machine.hosts, -1).sum(axis=1) if formulas.pools_host_memory else host
         )
@@ -114,10 +151,16 @@ class Plan:
             self.workload.local_batch_size(self.world_size) * self.world_size * 1000 / max(self.step_ms, 1e-9)
         )
 
-    @property
+    @cached_property
     def lower_bound_ms(self) -> float:
+        bound_ms = self.known_bound_ms
+        if bound_ms is None:
+            # The search is imported only when it is needed, since loading its compiled code takes a second.
+            from coshard.planning.attempt import lower_bound
+
+            bound_ms = lower_bound(self)
         # A layout written by hand is no candidate, so it may beat the bound.
-        return min(significant(self.known_bound_ms or 0.0), self.step_ms)
+        return min(significant(bound_ms or 0.0), self.step_ms)
 
     def with_bound(self, bound_ms: float | None) -> Self:
         bounded = replace(self, known_bound_ms=bound_ms)
@@ -148,6 +191,10 @@ class Plan:
     def decisions(self) -> dict[str, Any]:
         layouts = {name: layout_to_data(self.layouts[name]) for name in self.tables}
         return {"exchange_dtype": self.exchange_dtype, "tables": layouts}
+
+    def _inputs_digest(self) -> str:
+        """Names the cost model too, so that a bound from an older one is not set against a new step time."""
+        return digest_of([self.inputs(), self.exchange_dtype, COST_MODEL_REVISION])
 
     def __repr__(self) -> str:
         return f"<Plan {self.digest}: {len(self.layouts)} tables on {self.machine.describe()}>"

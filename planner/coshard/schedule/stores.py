@@ -14,7 +14,7 @@ So row 4 starts at value 28. The second stack's `origin` is 12, since 12 + 4 * 4
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -118,6 +118,14 @@ class StoreShape:
             replies = range(reply_edges[own.start], reply_edges[own.stop])
             stacks.append(Stack(width, own, range(first_row, row), range(first_value, value), replies))
         return cls(key, frozenset(tables), tuple(held), tiles, tuple(stacks))
+
+    def places(self) -> Iterator[tuple[HeldTile, Stack, range]]:
+        """Each tile, with its stack and its rows there."""
+        for stack in self.stacks:
+            first = 0
+            for held in self.held[stack.tiles.start : stack.tiles.stop]:
+                yield held, stack, range(first, first + held.tile.height)
+                first += held.tile.height
 
     @property
     def rows(self) -> int:

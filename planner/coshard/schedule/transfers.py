@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -16,12 +17,30 @@ from coshard.placement.mesh import Mesh, Partial, Placement
 from coshard.placement.rule import local_ranges
 from coshard.workload.table import Table
 
+# Rows move between ranks, and to and from files, in batches of this size.
+BATCH_BYTES = 32 * 1024**2
+# A batch being read or written, its messages out and in, and one that is being gathered or converted.
+STAGING_BYTES = 4 * BATCH_BYTES
+_INDEX_BYTES = 32
 
-class Holding(NamedTuple):
+
+class Block(NamedTuple):
     """Values that each of `holders` keeps as one tensor: for each dim, the ranges held."""
 
     ranges: Sequence[Sequence[range]]
     holders: tuple[int, ...]
+
+    @classmethod
+    def box(cls, corner: Sequence[int], sizes: Sequence[int], holder: int) -> Block:
+        return cls([[range(at, at + size)] for at, size in zip(corner, sizes, strict=True)], (holder,))
+
+    def boxes(self) -> Iterator[tuple[int, range]]:
+        """Each run of adjacent rows, after the position of its first row in the block."""
+        position = 0
+        for run in self.ranges[0]:
+            for rows in [run] if run.step == 1 else (range(row, row + 1) for row in run):
+                yield position, rows
+                position += len(rows)
 
 
 @dataclass(frozen=True)
@@ -38,25 +57,37 @@ class Transfer:
     source_at: tuple[tuple[range, ...], ...]
     target_at: tuple[tuple[range, ...], ...]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(ranges.count, self.source_at))
 
-    def in_chunks(self, most_rows: int) -> Iterator[Transfer]:
-        """The same copy as several, each of at most `most_rows` along the first dim."""
-        rows = self.shape[0]
-        if rows <= most_rows:
-            yield self
-            return
-        for start in range(0, rows, most_rows):
-            wanted = [range(start, min(start + most_rows, rows))]
-            source, target = (
-                (tuple(ranges.select(at[0], wanted)), *at[1:]) for at in (self.source_at, self.target_at)
-            )
-            yield Transfer(self.sender, self.receiver, self.source, self.target, source, target)
+    def of_rows(self, rows: range) -> Transfer:
+        """The part of the copy that has these positions along its first dim."""
+        if len(rows) == self.shape[0]:
+            return self
+        return replace(
+            self,
+            source_at=(tuple(ranges.select(self.source_at[0], [rows])), *self.source_at[1:]),
+            target_at=(tuple(ranges.select(self.target_at[0], [rows])), *self.target_at[1:]),
+        )
 
 
-def transfers(old: Sequence[Holding], new: Sequence[Holding]) -> Iterator[Transfer]:
+def row_cost(row_bytes: int) -> int:
+    """What a row counts for in a batch. A narrow one needs more for its indices than for its values."""
+    return max(row_bytes, _INDEX_BYTES)
+
+
+def slabs(rows: range, row_bytes: int, batch_bytes: int = BATCH_BYTES) -> Iterator[range]:
+    """The rows, as many at a time as fit in a batch.
+
+    >>> list(slabs(range(10, 15), row_bytes=400, batch_bytes=1000))
+    [range(10, 12), range(12, 14), range(14, 15)]
+    """
+    at_once = max(1, batch_bytes // row_cost(row_bytes))
+    return (rows[first : first + at_once] for first in range(0, len(rows), at_once))
+
+
+def transfers(old: Sequence[Block], new: Sequence[Block]) -> Iterator[Transfer]:
     """A rank takes from its own copy if it has one. Otherwise the copies take turns."""
     for target, wanted in enumerate(new):
         for source, held in enumerate(old):
@@ -67,9 +98,8 @@ def transfers(old: Sequence[Holding], new: Sequence[Holding]) -> Iterator[Transf
                 continue
             common = [list(ranges.overlaps(a, b)) for a, b in zip(held.ranges, wanted.ranges, strict=True)]
             if all(common):
-                source_at, target_at = (
-                    tuple(tuple(pair[side] for pair in dim) for dim in common) for side in (0, 1)
-                )
+                source_at = tuple(tuple(at for at, _ in dim) for dim in common)
+                target_at = tuple(tuple(at for _, at in dim) for dim in common)
                 for receiver in wanted.holders:
                     sender = (
                         receiver if receiver in held.holders else held.holders[receiver % len(held.holders)]
@@ -77,13 +107,13 @@ def transfers(old: Sequence[Holding], new: Sequence[Holding]) -> Iterator[Transf
                     yield Transfer(sender, receiver, source, target, source_at, target_at)
 
 
-def tile_blocks(tiles: Sequence[Tile]) -> list[Holding]:
-    return [Holding((tile.rows, (tile.columns,)), tile.holders) for tile in tiles]
+def tile_blocks(tiles: Sequence[Tile]) -> list[Block]:
+    return [Block((tile.rows, (tile.columns,)), tile.holders) for tile in tiles]
 
 
 def tensor_blocks(
     shape: Sequence[int], mesh: Mesh, placements: Sequence[Placement], terms: bool
-) -> list[Holding]:
+) -> list[Block]:
     """A tensor's distinct blocks. Along a `Partial` axis: with `terms` each term, else only the first."""
     partial = [axis for axis, placement in enumerate(placements) if isinstance(placement, Partial)]
     found: dict[object, list[int]] = {}
@@ -93,8 +123,7 @@ def tensor_blocks(
         if prod(map(ranges.count, held)) and (terms or not any(term)):
             found.setdefault((held, term), []).append(rank)
     return [
-        Holding(local_ranges(shape, mesh, placements, holders[0]), tuple(holders))
-        for holders in found.values()
+        Block(local_ranges(shape, mesh, placements, holders[0]), tuple(holders)) for holders in found.values()
     ]
 
 

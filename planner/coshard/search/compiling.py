@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import cgutils, types
-from numba.core.types.misc import unliteral
-from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 
 from coshard.numba_cache import compile_and_keep
+from coshard.upstream import WITHOUT_RUNTIME, AttributeTemplate, cgutils, ignore_literals, types
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The search allocates nothing, so it can do without reference counts. These two of the fast flags
 # leave every result as it is.
-_SETTINGS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"nnan", "nsz"}}
+_SETTINGS = WITHOUT_RUNTIME | {"error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"nnan", "nsz"}}
 
 
 def entry_point(function: _Function) -> _Function:
@@ -26,8 +24,7 @@ def entry_point(function: _Function) -> _Function:
 def compiled(function: _Function) -> _Function:
     """It is compiled once, and not again for each constant that it is called with."""
     made = numba.njit(no_cpython_wrapper=True, **_SETTINGS)(function)
-    template = made.get_call_template
-    made.get_call_template = lambda arguments, named: template(tuple(map(unliteral, arguments)), named)
+    ignore_literals(made)
     return cast(_Function, made)
 
 

@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, state_key
+from coshard_torch.adapter.optimizer import LiveState
+from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
-from coshard_torch.comm.group import Group
-from coshard_torch.sharding.optimizer import LiveState
-from coshard_torch.upstream.torch import ShardedTensor, ShardMetadata, make_sharded_tensor, tree_map_only
+from coshard_torch.upstream.torch import tree_map_only
 from coshard_torch.upstream.torchrec import stock_kernel_of
 
 
@@ -28,7 +25,7 @@ class Entry:
 
     value: Any
     table: str | None = None
-    commit: Callable[[Any], object] | None = None
+    commit: Callable[[Any], object] = lambda loaded: None
     state: ParameterState | None = None
     is_trained: bool = True
 
@@ -47,42 +44,11 @@ def model_entries(
     }
 
 
-def local_tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, DTensor):
-        yield from local_tensors(value.to_local())
-    elif hasattr(value, "local_shards"):
-        yield from (getattr(shard, "tensor", shard) for shard in value.local_shards())
-    elif isinstance(value, Tensor):
-        yield value
-
-
-def on_every_rank(entries: dict[str, Entry], group: Group) -> dict[str, Entry]:
-    """Stock sharders list a table's state only where it has shards. Ranks must agree, in order too."""
-
-    def described(entry: Entry) -> list[Any]:
-        metadata = entry.value.metadata()
-        shards = [[s.shard_offsets, s.shard_sizes, str(s.placement)] for s in metadata.shards_metadata]
-        return [entry.table, list(metadata.size), shards]
-
-    listed = [set(keys) for keys in group.all_gather_data(list(entries))]
-    on_some = set.union(*listed) - set.intersection(*listed)
-    mine = {
-        k: described(e) for k, e in entries.items() if k in on_some and isinstance(e.value, ShardedTensor)
-    }
-    complete = dict(entries)
-    for others in group.all_gather_data(mine):
-        for key, (table, size, shards) in others.items():
-            if key not in complete:
-                elsewhere = [ShardMetadata(*shard) for shard in shards]
-                complete[key] = Entry(
-                    make_sharded_tensor([], elsewhere, size, torch.float32, group.process_group), table
-                )
-    return dict(sorted(complete.items(), key=lambda item: item[0]))
-
-
 def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """torch makes most state at the first step, so a load may have to add it."""
     table = MODEL + state.name if state.table else None
+    if state.is_outside_model:
+        yield OUTSIDE + state.name, Entry(state.parameter.detach())
     in_group = {IN_GROUP + name: group[name] for name, group in state.group_state().items()}
     live = {name: value for name, value in (state.live | in_group).items() if value is not None}
     if (kernel := stock_kernel_of(state.optimizer)) and "adam" in state.kind:

@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple
 
 from coshard.errors import InputError
+from coshard_torch.checkpoint.chain import can_extend
 from coshard_torch.checkpoint.manifest import MANIFEST, FileRecord, Manifest
 from coshard_torch.checkpoint.unpickling import TORCH_METADATA
 
@@ -20,6 +22,15 @@ _DRAFT = re.compile(r"\.coshard-saving(?:-(\d+)-\w+)?")
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 # The checkpoints that this process has saved, or has found in a folder that it resumed from.
 _own: set[tuple[Path, FileRecord | None]] = set()
+
+
+class _Visit(NamedTuple):
+    checkpoint: Path
+    was_saved: bool
+
+
+# By folder, the checkpoint that this process last saved or loaded there.
+_last: dict[Path, _Visit] = {}
 
 
 def numbered(folder: Path) -> list[Path]:
@@ -42,9 +53,17 @@ def newest_checkpoint(path: Path) -> Path | None:
     return found
 
 
-def adopt(checkpoints: Iterable[Path]) -> None:
-    """Lets this process save after these checkpoints, and in time prune them."""
-    _own.update(map(_identity, checkpoints))
+def resume_from(checkpoint: Path, siblings: Iterable[Path]) -> None:
+    """Lets this process save after the checkpoint's siblings, and in time prune them."""
+    _own.update(map(_identity, siblings))
+    _last[checkpoint.resolve().parent] = _Visit(checkpoint.resolve(), was_saved=False)
+
+
+def parent_for_increment(folder: Path) -> str | None:
+    """The name of what this process last saved or loaded here, if an incremental save may build on it."""
+    last = _last.get(folder.resolve())
+    is_fit = last and _identity(last.checkpoint) in _own and can_extend(last.checkpoint)
+    return last.checkpoint.name if last and is_fit else None
 
 
 def last_finite(folder: Path) -> Path | None:
@@ -63,11 +82,12 @@ def require_room(folder: Path) -> None:
         )
 
 
-def begin(folder: Path) -> str:
+def begin(folder: Path, tables: Collection[str]) -> str:
     """Makes a draft that is this job's alone, and gives its name. Drafts of killed saves make room for it."""
     require_room(folder)
     if (found := numbered(folder)) and _identity(found[-1]) not in _own:
         raise _another_job(folder)
+    _refuse_another_model(folder, tables)
     _discard(entry for entry in _entries(folder) if _DRAFT.fullmatch(entry.name))
     draft = _new_draft(folder, _newest(folder) + 1)
     draft.mkdir(parents=True)
@@ -86,11 +106,10 @@ def commit(draft: Path, manifest: Manifest, keep: int) -> str:
     refuse_if_overtaken(draft)
     # Of two jobs that pass that check together, only one can have the name.
     final = draft.rename(folder / f"checkpoint-{_number_of_draft(draft):06}")
-    adopt([final])
+    _own.add(_identity(final))
+    _last[folder.resolve()] = _Visit(final.resolve(), was_saved=True)
     sync(folder)
-    if stale := numbered(folder)[:-keep]:
-        needed = _needed_after_divergence(folder)
-        _discard(each for each in stale if each not in needed)
+    _prune(folder, keep)
     return final.name
 
 
@@ -116,6 +135,33 @@ def sync(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _refuse_another_model(folder: Path, tables: Collection[str]) -> None:
+    """A sweep or a notebook has several models in one process."""
+    last = _last.get(folder.resolve())
+    manifest = _readable_manifest(last.checkpoint) if last and last.was_saved else None
+    if manifest and (lost := [key for key in manifest.tables or () if key not in tables]):
+        raise InputError(
+            f"{folder}: it has the checkpoints of another model, with {lost[0]}, and they would be pruned; "
+            "give each model a folder of its own. Nothing was changed"
+        )
+
+
+def _prune(folder: Path, keep: int) -> None:
+    """The newest go first, so that a job that is killed meanwhile leaves none without its parent."""
+    found = numbered(folder)
+    if len(found) <= keep:
+        return
+    needed = {*found[-keep:], *_needed_after_divergence(folder)}
+    for checkpoint in reversed(found):
+        if checkpoint not in needed:
+            _discard([checkpoint])
+        elif (manifest := _readable_manifest(checkpoint)) is None:
+            # It may build on any that are older.
+            return
+        elif manifest.parent:
+            needed.add(folder / manifest.parent.name)
 
 
 def _needed_after_divergence(folder: Path) -> set[Path | None]:

@@ -8,23 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from coshard.errors import InputError
+from coshard_torch.checkpoint.archives import Archive
+from coshard_torch.checkpoint.chain import links_of
 from coshard_torch.checkpoint.folder import remedy
 from coshard_torch.checkpoint.manifest import MANIFEST, FileRecord, Manifest
 from coshard_torch.checkpoint.unpickling import read_metadata
-from coshard_torch.checkpoint.window import open_value
 
-_READ_BYTES = 16 * 1024**2
+_READ_BYTES = 2**20
 
 
 def check_files(checkpoint: Path, share: slice = slice(None)) -> None:
-    """This share of them. A plain folder has no manifest, but each value in it is a zip with CRCs."""
-    if (checkpoint / MANIFEST).exists():
-        files = Manifest.read(checkpoint).files
-        for name in sorted(files)[share]:
-            _check_file(checkpoint, name, files[name])
+    """This share of them, and of its parents'. A plain folder has no manifest, but its archives have CRCs."""
+    if not (checkpoint / MANIFEST).exists():
+        for index, place in list(checked_metadata(checkpoint).storage_data.items())[share]:
+            _check_archive(checkpoint, Archive(checkpoint, index.fqn, place))
         return
-    for place in list(checked_metadata(checkpoint).storage_data.values())[share]:
-        _check_archive(checkpoint, place)
+    links = links_of(checkpoint, Manifest.read(checkpoint))
+    files = [(link / name, record) for link, each in links.items() for name, record in each.files.items()]
+    # By size, so that the shares are alike.
+    for path, record in sorted(files, key=lambda file: (file[1].size, file[0].name))[share]:
+        _check_file(path, record, checkpoint)
 
 
 def checked_metadata(checkpoint: Path) -> Any:
@@ -54,29 +57,33 @@ def _check_chunks(metadata: Any) -> None:
                 raise ValueError(f"parts of {key} are missing")
 
 
-def _check_file(checkpoint: Path, name: str, expected: FileRecord) -> None:
-    if not (checkpoint / name).is_file():
+def _check_file(path: Path, expected: FileRecord, checkpoint: Path) -> None:
+    if not path.is_file():
         fault = "is missing"
-    elif (found := FileRecord.of(checkpoint / name)) == expected:
+    elif (found := FileRecord.of(path)) == expected:
         return
     elif found.size != expected.size:
         fault = f"is truncated or altered: it has {found.size:,} bytes, not {expected.size:,}"
     else:
         fault = "is corrupt: its checksum differs"
-    raise InputError(f"{checkpoint / name} {fault}; {remedy(checkpoint)}")
+    if path.parent == checkpoint:
+        raise InputError(f"{path} {fault}; {remedy(checkpoint)}")
+    raise InputError(
+        f"{path} {fault}, and {checkpoint.name} builds on it; restore it from a backup, or load a checkpoint "
+        f"older than {path.parent.name} by its own path. Nothing was changed"
+    )
 
 
-def _check_archive(checkpoint: Path, place: Any) -> None:
-    if getattr(place, "transform_descriptors", None):
-        # It is compressed, and the decompressor checks it.
+def _check_archive(checkpoint: Path, archive: Archive) -> None:
+    if archive.is_compressed:
+        # The decompressor checks it.
         return
-    path = checkpoint / place.relative_path
     try:
-        with open_value(checkpoint, place) as file, zipfile.ZipFile(file) as archive:
+        with archive.open() as file, zipfile.ZipFile(file) as members:
             # torch can be told to compute no CRCs, and then writes zeros.
-            for member in (each for each in archive.infolist() if each.CRC):
-                with archive.open(member) as values:
+            for member in (each for each in members.infolist() if each.CRC):
+                with members.open(member) as values:
                     while values.read(_READ_BYTES):
                         pass
     except Exception as error:  # So can reading a damaged archive.
-        raise InputError(f"{path} is corrupt ({error}); {remedy(checkpoint)}") from None
+        raise InputError(f"{archive.path} is corrupt ({error}); {remedy(checkpoint)}") from None

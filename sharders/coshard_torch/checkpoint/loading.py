@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from coshard.placement.layout import TableShape
-from coshard.schedule.groups import even_runs
-from coshard.schedule.transfers import Holding
+from coshard.placement.ranges import intersect
 from coshard_torch.checkpoint.collisions import is_map
-from coshard_torch.checkpoint.entries import Entry, local_tensors
-from coshard_torch.checkpoint.keys import EXTRA_STATE, IN_GROUP, MODEL, OPTIMIZER, state_key
+from coshard_torch.checkpoint.entries import Entry
+from coshard_torch.checkpoint.keys import EXTRA_STATE, IN_GROUP, MODEL, OPTIMIZER, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.checkpoint.saved import Saved
-from coshard_torch.comm.group import Group
-from coshard_torch.resharding.sharded_tensors import (
-    bands_between,
-    from_state_value,
-    to_state_value,
-    warn_of_new_bands,
-)
-from coshard_torch.resharding.stored import Stored, copy
-from coshard_torch.upstream.torch import ShardedTensor
+from coshard_torch.checkpoint.saved_tensor import SavedTensor
+from coshard_torch.state.batches import RowBatch, for_each, ingest
+from coshard_torch.state.sharded_tensors import as_per_row, warn_of_new_bands
+from coshard_torch.state.spread import Spread
+from coshard_torch.transport.transport import Transport
 
 
 def not_yet_made(saved: Saved, state: ParameterState) -> dict[str, Any]:
@@ -50,7 +45,7 @@ def _room(saved: Saved, state: ParameterState, name: str) -> Any:
         if (size := saved.shape(key)) is None:
             return 0
         # A fused optimizer counts in integers, and torch's in floats.
-        dtype = dtype if state.table else saved.described(key).properties.dtype
+        dtype = dtype if state.table else saved.tensor(key).dtype
     if (size == parameter.shape and name != "step") or (state.table and len(size) == 2):
         return torch.zeros_like(parameter, dtype=parameter.dtype if state.table else dtype)
     # torch keeps its counters on the CPU, unless a step has to run on the device alone.
@@ -60,42 +55,57 @@ def _room(saved: Saved, state: ParameterState, name: str) -> Any:
     return torch.zeros(size, dtype=dtype, device=parameter.device if on_device else "cpu")
 
 
-class Loading:
-    """`targets` go to `torch.distributed.checkpoint.load`; `finish` then puts them in their places."""
+class _Fill(NamedTuple):
+    """A live tensor, how many of its rows the checkpoint has, and what reads a batch of them."""
 
-    def __init__(self, saved: Saved, entries: dict[str, Entry], group: Group, grow: bool) -> None:
+    target: Spread
+    rows: int | None
+    read_into: Callable[[RowBatch], None]
+
+
+class Loading:
+    """Making it checks everything, and changes nothing. `tensors` has those of all ranks' entries."""
+
+    def __init__(
+        self, saved: Saved, entries: dict[str, Entry], tensors: Mapping[str, Spread], grow: bool
+    ) -> None:
         self._saved = saved
         self._entries = entries
-        self._group = group
+        self._tensors = tensors
         self._grow = grow
-        self.targets: dict[str, Any] = {}
-        # By key, what each entry is given once the targets have been filled.
+        self._fills: dict[str, _Fill] = {}
+        # By key, what each entry is given once the tensors have been filled.
         self._results: dict[str, Any] = {}
-        self._unstepped: list[Entry] = []
-        self._counts: list[tuple[Entry, int]] = []
-        self._conversions: list[tuple[Stored, Stored, bool]] = []
+        self._unstepped: list[str] = []
+        self._counts: dict[str, int] = {}
         self._notes: list[str] = []
         self._refuse_leftovers()
-        for key, entry in entries.items():
+        for key, entry in sorted(entries.items(), key=lambda item: item[0]):
             if key not in saved.own_key:
                 self._excuse_absence(key, entry)
-            elif isinstance(entry.value, Tensor) and not key.endswith(EXTRA_STATE):
-                self.targets[saved.own_key[key]] = self._target(key, entry)
+            elif key in tensors and not key.endswith(EXTRA_STATE):
+                self._fills[key] = self._fill(key, entry)
                 self._results[key] = entry.value
             else:
-                # torch would unpickle it freely.
                 self._results[key] = saved.read(key)
 
+    def read(self, transport: Transport) -> None:
+        """All ranks call it."""
+
+        def batches() -> Iterator[tuple[_Fill, RowBatch]]:
+            # Those that need no other rank come first, so that no rank waits for another to read them.
+            for fill in sorted(self._fills.values(), key=lambda fill: not fill.target.has_few_boxes):
+                yield from ((fill, batch) for batch in ingest(fill.target, transport, fill.rows))
+
+        for_each(batches(), lambda each: each[0].read_into(each[1]))
+
     def finish(self) -> None:
-        for source, target, is_sharded in self._conversions:
-            copy(self._group if is_sharded else None, [(source, target)])
-        for entry in self._unstepped:
-            _reset(entry)
-        for entry, step in self._counts:
-            _set_to(entry, step)
+        for key in self._unstepped:
+            self._reset(key)
+        for key, step in self._counts.items():
+            self._set_to(key, step)
         for key, result in self._results.items():
-            if commit := self._entries[key].commit:
-                commit(result)
+            self._entries[key].commit(result)
         for note in dict.fromkeys(self._notes):
             warnings.warn(f"{self._saved.path}: {note}", stacklevel=4)
 
@@ -110,7 +120,7 @@ class Loading:
             for name in self._saved.states_of(parameter):
                 key = f"{OPTIMIZER}{parameter}.{name}"
                 is_moment = name.endswith((".momentum1", ".exp_avg_sq"))
-                if is_moment and key in self._saved.own_key and key not in self._entries:
+                if is_moment and key in self._saved.own_key and key not in self._tensors:
                     raise self._saved.refusal(
                         f"it has {key}, which this optimizer lacks; use the optimizer that saved it, "
                         "or pass weights_only=True"
@@ -122,17 +132,17 @@ class Loading:
         has_none = state is not None and not saved.states_of(state.name)
         if self._grow and entry.table and entry.table not in saved.own_key:
             self._notes.append(f"{entry.table} is new, and keeps its first values")
-        elif state and IN_GROUP in key:
+        elif (state and IN_GROUP in key) or key.startswith(OUTSIDE):
             self._notes.append(f"it lacks {key}, which keeps its value")
         elif state and has_none and state.name in saved.optimizers:
-            self._unstepped.append(entry)
+            self._unstepped.append(key)
         elif key.startswith(OPTIMIZER) and not saved.has_optimizer_state:
             self._notes.append("it has no optimizer state, so the optimizers keep what they have")
         elif state and has_none and not entry.table:
             self._notes.append(f"it has no optimizer state for {state.name}, which keeps what it has")
         elif state and not has_none and entry.table and key.endswith(".step"):
             step = saved.manifest.step if saved.manifest else 0
-            self._counts.append((entry, step))
+            self._counts[key] = step
             if "adam" in state.kind:
                 self._notes.append(f"it has no step count for Adam on {entry.table}, so {step} is used")
         else:
@@ -140,93 +150,81 @@ class Loading:
                 f"it lacks {key}; was it saved from another model, or with another optimizer?"
             )
 
-    def _target(self, key: str, entry: Entry) -> Any:
+    def _fill(self, key: str, entry: Entry) -> _Fill:
         saved = self._saved
-        value = entry.value
-        if is_map(key) and (before := _row_starts(saved.described(key))) != (
-            after := _starts_of_shards(value)
-        ):
+        target = self._tensors[key]
+        if is_map(key):
+            self._refuse_other_parts(key, target)
+        if entry.table is not None and target.shape and saved.shape(key) is not None:
+            return self._fill_of_table(key, entry.table, target)
+        if saved.shape(key) != target.shape:
+            skipping = "; to leave it as it is, name it in skip" if key.startswith(MODEL) else ""
             raise saved.refusal(
-                f"{key} was saved in {len(before)} parts and has {len(after)} here, and TorchRec's managed "
-                "collision would then look for ids on the wrong ranks; resume on as many ranks as saved it"
+                f"{key} has the shape {saved.shape(key)} there, and {target.shape} here{skipping}"
             )
-        if entry.table is None or value.ndim == 0:
-            if saved.shape(key) != tuple(value.size()):
-                raise saved.refusal(
-                    f"{key} has the shape {saved.shape(key)} there, and {tuple(value.size())} here"
-                )
-            return value
-        weights = self._entries[entry.table].value
-        old: Any = saved.shape(entry.table)
-        new: TableShape = tuple(weights.size())
+        return _Fill(target, None, saved.tensor(key).read_into)
+
+    def _fill_of_table(self, key: str, table: str, target: Spread) -> _Fill:
+        saved = self._saved
+        weights = self._tensors[table]
+        old: Any = saved.shape(table)
+        new: Any = weights.shape
         if old != new:
             if not (self._grow and old and old[1:] == new[1:] and old[0] < new[0]):
                 hint = "; to add rows or tables, allow growth" if not self._grow else ""
-                raise saved.refusal(f"{entry.table} has the shape {old} there, and {new} here{hint}")
-            self._notes.append(f"{entry.table} has grown, and its new rows keep their first values")
-        old_bands, new_bands = saved.bands(entry.table), _bands(weights)
-        per_row = value.ndim == 1 or (new[1] == 1 and len(saved.shape(key) or ()) == 1)
-        if saved.shape(key) != ((len(old_bands) * old[0],) if per_row else old):
-            raise saved.refusal(f"{key} has the shape {saved.shape(key)}, which is another optimizer's")
-        if value.ndim == 2 and per_row:
-            value = value[:, 0]
-        if per_row:
-            warn_of_new_bands(entry.table.split(".")[-2], old_bands, new_bands)
-        if old == new and (not per_row or old_bands == new_bands):
-            return value
-        return self._by_way_of_a_copy(value, old, new, (old_bands, new_bands) if per_row else (None, None))
+                raise saved.refusal(f"{table} has the shape {old} there, and {new} here{hint}")
+            self._notes.append(f"{table} has grown, and its new rows keep their first values")
+        source = saved.tensor(key)
+        old_bands = saved.bands(table)
+        if key == table and self._has_state_per_row(table):
+            warn_of_new_bands(table.split(".")[-2], old_bands, weights.bands)
+        per_row = len(target.flat_shape) == 1 or (new[1] == 1 and len(source.shape) == 1)
+        if source.shape != ((len(old_bands) * old[0],) if per_row else old):
+            raise saved.refusal(f"{key} has the shape {source.shape}, which is another optimizer's")
+        if not per_row:
+            return _Fill(target, old[0], source.read_into)
+        if len(target.shape) == 1:
+            target = as_per_row(target, new, weights.bands)
+        return _Fill(target, old[0], partial(_read_mean_of_bands, source, old_bands))
 
-    def _by_way_of_a_copy(
-        self,
-        value: Tensor,
-        old: TableShape,
-        new: TableShape,
-        bands: tuple[list[range] | None, list[range] | None],
-    ) -> Any:
-        """Loads into a tensor of the saved form, spread over the ranks if `value` is."""
-        group = self._group if isinstance(value, ShardedTensor) else None
-        target = from_state_value(value, new, bands[1], group)
-        if group is None:
-            landing = value.new_empty(old if bands[0] is None else (len(bands[0]) * old[0],))
+    def _has_state_per_row(self, table: str) -> bool:
+        """On any rank, and in the checkpoint too."""
+        parameter = table.removeprefix(MODEL)
+        keys = (f"{OPTIMIZER}{parameter}.{name}" for name in self._saved.states_of(parameter))
+        return any(key in self._tensors and len(self._tensors[key].flat_shape) == 1 for key in keys)
+
+    def _refuse_other_parts(self, key: str, target: Spread) -> None:
+        before = self._saved.tensor(key).first_rows_by_file()
+        after = {block.ranges[0][0].start if block.ranges else 0 for block in target.blocks}
+        if before != after:
+            raise self._saved.refusal(
+                f"{key} was saved in {len(before)} parts and has {len(after)} here, and TorchRec's managed "
+                "collision would then look for ids on the wrong ranks; resume on as many ranks as saved it"
+            )
+
+    def _reset(self, key: str) -> None:
+        """For the state of an optimizer that had taken no step when it was saved."""
+        state = self._entries[key].state
+        assert state is not None
+        if state.is_fused:
+            self._set_to(key, 0)
         else:
-            runs = enumerate(even_runs(old[0], group.size))
-            blocks = [
-                Holding(([rows], [band]), (rank,))
-                for rank, rows in runs
-                if rows
-                for band in bands[0] or [range(old[1])]
-            ]
-            home = next((tensor.device for tensor in target.local.values()), torch.device("cpu"))
-            landing = to_state_value(Stored.allocate(blocks, target, group.rank, home), old, group, home)
-        self._conversions.append((from_state_value(landing, old, bands[0], group), target, group is not None))
-        return landing
+            state.optimizer.state.pop(state.parameter, None)
+
+    def _set_to(self, key: str, number: int) -> None:
+        entry = self._entries[key]
+        for tensor in self._tensors[key].local.values() if key in self._tensors else ():
+            tensor.fill_(number)
+        entry.commit(entry.value if key in self._tensors else number)
 
 
-def _bands(weights: Tensor) -> list[range]:
-    shards = weights.metadata().shards_metadata if isinstance(weights, ShardedTensor) else []
-    return bands_between((shard.shard_offsets[1] for shard in shards), weights.size(1))
-
-
-def _row_starts(described: Any) -> set[int]:
-    return {chunk.offsets[0] if chunk.offsets else 0 for chunk in described.chunks}
-
-
-def _starts_of_shards(value: Tensor) -> set[int]:
-    shards = value.metadata().shards_metadata if isinstance(value, ShardedTensor) else []
-    return {shard.shard_offsets[0] for shard in shards} or {0}
-
-
-def _reset(entry: Entry) -> None:
-    """For the state of an optimizer that had taken no step when it was saved."""
-    assert entry.state is not None
-    if entry.state.is_fused:
-        _set_to(entry, 0)
-    else:
-        entry.state.optimizer.state.pop(entry.state.parameter, None)
-
-
-def _set_to(entry: Entry, number: int) -> None:
-    for tensor in local_tensors(entry.value):
-        tensor.fill_(number)
-    if entry.commit:
-        entry.commit(entry.value if isinstance(entry.value, Tensor) else number)
+def _read_mean_of_bands(source: SavedTensor, bands: list[range], batch: RowBatch) -> None:
+    """A value per row is a mean over columns, so the saved bands' are weighed by the columns in common."""
+    rows, columns = batch.box
+    height = source.shape[0] // len(bands)
+    mean = torch.zeros(len(rows), dtype=source.dtype, device="cpu")
+    for number, band in enumerate(bands):
+        if common := intersect(band, columns):
+            shifted = range(number * height + rows.start, number * height + rows.stop)
+            mean += source.read((shifted,)) * (len(common) / len(columns))
+    batch.values.copy_(mean.view(batch.values.shape))

@@ -16,7 +16,7 @@ from coshard_torch.checkpoint.keys import MODEL, OWN
 MANIFEST = "coshard.json"
 # A copy of the manifest, without `files`, lies among the tensors. A folder that loses the file still resumes.
 MANIFEST_KEY = f"{OWN}manifest"
-_READ_BYTES = 16 * 1024**2
+_READ_BYTES = 2**20
 
 
 class FileRecord(Model):
@@ -33,22 +33,41 @@ class FileRecord(Model):
         return cls(size=size, crc32=checksum)
 
 
+class TensorRecord(Model):
+    shape: list[int]
+    dtype: str
+
+
 class TableRecord(Model):
+    """A plain folder, and version 1, give only a guess at the first two."""
+
     name: str
     ids: RowRule | None = None
+    tensors: dict[str, TensorRecord] = Field(default={}, description="the weights and the state")
+    bands: list[int] | None = Field(default=None, description="their widths, under a row-wise optimizer")
+    updates: int | None = Field(default=None, description="how many our sharders have made")
+
+
+class Parent(Model):
+    """The checkpoint that an incremental one builds on, in the same folder."""
+
+    name: Annotated[str, Field(pattern=r"^checkpoint-\d+$")]
+    id: str
 
 
 class RateRecord(Model):
     """A group's learning rate, and the one that its run began with.
 
     `first_from` says how that is known: from a scheduler's `initial_lr`, from the script, or as a guess from
-    the optimizer's default. `momentum` is there if a scheduler cycles it.
+    the optimizer's default. `momentum` is there if a scheduler cycles it. `in_kernel` is the rate of a stock
+    sharder's kernel, if that lags: it takes a new one only at its optimizer's `step` or `zero_grad`.
     """
 
     lr: float
     first_lr: float
     first_from: Literal["scheduler", "script", "default"] = "script"
     momentum: float | None = None
+    in_kernel: float | None = None
 
 
 class OptimizerRecord(Model):
@@ -57,7 +76,7 @@ class OptimizerRecord(Model):
 
 
 class Manifest(Model):
-    """Version 1 has nothing from `tables` on."""
+    """Version 1 has nothing from `id` on."""
 
     format_version = 2
 
@@ -71,6 +90,9 @@ class Manifest(Model):
     output_order: dict[str, list[str]] = Field(
         default={}, description="by the path of each collection of bags"
     )
+    id: str = Field(default="", description="no two saves have the same")
+    parent: Parent | None = None
+    inherited: list[str] = Field(default=[], description="the keys of which only changed rows are here")
     tables: dict[str, TableRecord] | None = Field(default=None, description="by the key of the weights")
     optimizers: dict[str, OptimizerRecord] = Field(default={}, description="by parameter")
     not_finite: list[str] | None = Field(

@@ -10,8 +10,8 @@ from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface, EmbeddingCollectionInterface
 from torchrec.optim.fused import FusedOptimizerModule
 
+from coshard_torch.adapter.wrappers import walk
 from coshard_torch.checkpoint.keys import MODEL
-from coshard_torch.sharding.wrappers import walk
 from coshard_torch.upstream.torch import children_of
 
 _COLLECTIONS = (EmbeddingBagCollectionInterface, EmbeddingCollectionInterface, ShardedModule)

@@ -10,19 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torchrec.optim import CombinedOptimizer, KeyedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
 from coshard.errors import InputError
+from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.checkpoint.keys import MODEL
 from coshard_torch.checkpoint.model_parts import LiveTable, fused_optimizers, parameter_names
-from coshard_torch.sharding.optimizer import TablesOptimizer
 from coshard_torch.upstream.torch import optimizers_in_backward
 from coshard_torch.upstream.torchrec import stock_first_rates, stock_kernel_of
 
 # Schedulers keep these in an optimizer's groups.
 _SCHEDULERS_OWN = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+_OUTSIDE = "outside_the_model"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class ParameterState:
         return isinstance(self.optimizer, FusedOptimizer)
 
     @property
+    def is_outside_model(self) -> bool:
+        return self.name.partition("#")[0] == _OUTSIDE
+
+    @property
     def is_adam(self) -> bool:
         return isinstance(self.optimizer, torch.optim.Adam | torch.optim.SparseAdam)
 
@@ -66,6 +72,9 @@ class ParameterState:
             name = kernel.optimizer.name
         elif self.table and self.is_adam:
             name = "adam"
+        elif isinstance(self.grouping, KeyedOptimizer):
+            # What it wraps has records of its own, and depends on the plan.
+            name = type(self.grouping).__name__
         else:
             name = "+".join(type(each).__name__ for each in nested([self.grouping]))
         return name.lower().replace("_", "").removeprefix("exact") if self.table else name
@@ -181,12 +190,15 @@ def _states_of(optimizer: Any, prefix: str, names: Mapping[Any, str]) -> Iterato
             yield state
         else:
             yield replace(state, grouping=optimizer, group_number=group_of[id(state.parameter)])
+    if isinstance(optimizer, ZeroRedundancyOptimizer):
+        # It lists every rank's parameters, and has no state but that of this rank's share.
+        return
     shown = {id(state.parameter) for state in wrapped} if is_keyed else set()
     own = names if is_keyed else [parameter for _, parameter in grouped]
     for parameter in own if hasattr(optimizer, "state") else ():
         if id(parameter) not in shown:
             yield ParameterState(
-                name=names.get(parameter, "outside_the_model"),
+                name=names.get(parameter, _OUTSIDE),
                 parameter=parameter,
                 optimizer=optimizer,
                 grouping=optimizer,

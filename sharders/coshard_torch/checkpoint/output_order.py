@@ -14,9 +14,9 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedTensor
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
+from coshard_torch.adapter.modules import ShardedBags
+from coshard_torch.adapter.wrappers import walk
 from coshard_torch.checkpoint.saved import renamed
-from coshard_torch.sharding.modules import ShardedBags
-from coshard_torch.sharding.wrappers import walk
 from coshard_torch.upstream.torchrec import stock_output_keys
 
 _KEPT = "coshard_output_order"

@@ -42,16 +42,21 @@ def rate_record(state: ParameterState) -> RateRecord | None:
     momentum = None
     if "max_momentum" in group:
         momentum = group["betas"][0] if "betas" in group else group["momentum"]
+    kernel = stock_kernel_of(state.optimizer)
+    in_kernel = kernel.get_learning_rate() if kernel and not _same(kernel.get_learning_rate(), lr) else None
     if "initial_lr" in group:
+        first_lr = float(group["initial_lr"])
         return RateRecord(
-            lr=lr, first_lr=float(group["initial_lr"]), first_from="scheduler", momentum=momentum
+            lr=lr, first_lr=first_lr, first_from="scheduler", momentum=momentum, in_kernel=in_kernel
         )
     # A group may have been given a rate of its own, and torch keeps no trace of that.
     is_guess = len(state.grouping.param_groups) > 1 and not state.is_fused
     declared = lr if state.declared_lr is None else state.declared_lr
     known = _first_rates.setdefault(state.grouping, {})
     first_lr, is_guess = known.setdefault(state.group_number, (declared, is_guess and declared != lr))
-    return RateRecord(lr=lr, first_lr=first_lr, first_from="default" if is_guess else "script")
+    return RateRecord(
+        lr=lr, first_lr=first_lr, first_from="default" if is_guess else "script", in_kernel=in_kernel
+    )
 
 
 @dataclass(frozen=True)
@@ -152,4 +157,4 @@ def _set_rate(state: ParameterState, saved: RateRecord) -> None:
     elif saved.momentum is not None:
         group["momentum"] = saved.momentum
     if kernel := stock_kernel_of(state.optimizer):
-        kernel.set_learning_rate(saved.lr)
+        kernel.set_learning_rate(saved.lr if saved.in_kernel is None else saved.in_kernel)

@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torchrec.optim import KeyedOptimizer
 from torchrec.optim.warmup import WarmupOptimizer
@@ -16,12 +15,15 @@ from torchrec.optim.warmup import WarmupOptimizer
 from coshard.errors import InputError
 from coshard.files.text import StrPath
 from coshard.workload.log_schema import KEEP_ROWS, RowRule
-from coshard_torch.checkpoint import folder
+from coshard_torch.adapter.modules import ShardedCollection
+from coshard_torch.adapter.row_rules import inherit_row_rule, stated_row_rules
+from coshard_torch.checkpoint import background, folder
 from coshard_torch.checkpoint.collisions import map_keys
-from coshard_torch.checkpoint.entries import Entry, on_every_rank, state_entries
+from coshard_torch.checkpoint.entries import Entry, state_entries
+from coshard_torch.checkpoint.failures import on_all_ranks
 from coshard_torch.checkpoint.integrity import check_files
-from coshard_torch.checkpoint.job import AS_GIVEN, Job, job_of, reporting
-from coshard_torch.checkpoint.keys import MODEL, matching_tables
+from coshard_torch.checkpoint.job import Job, group_of, job_of
+from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, matching_tables
 from coshard_torch.checkpoint.loading import Loading, not_yet_made
 from coshard_torch.checkpoint.optimizer_kinds import check_optimizers
 from coshard_torch.checkpoint.optimizers import ParameterState, nested
@@ -29,11 +31,13 @@ from coshard_torch.checkpoint.output_order import keep_orders
 from coshard_torch.checkpoint.rates import RateChanges, note_first_rates
 from coshard_torch.checkpoint.saved import Saved
 from coshard_torch.checkpoint.script_state import SavedState
-from coshard_torch.checkpoint.unpickling import Reader
+from coshard_torch.checkpoint.skipping import keys_to_skip
+from coshard_torch.checkpoint.spreads import spreads_of
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
-from coshard_torch.resharding.sharded_tensors import shape_and_type
-from coshard_torch.sharding.row_rules import inherit_row_rule, stated_row_rules
+from coshard_torch.state.spread import Spread
+from coshard_torch.transport.choice import transport_for
+from coshard_torch.upstream.torch import shape_and_type
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ class Restored:
     path: Path
     step: int
     extra: Mapping[str, Any]
+
+
+class _Choice(NamedTuple):
+    """What a load is to take."""
+
+    tables: Sequence[str] | None
+    skip: Sequence[str]
+    weights_only: bool
+    grow: bool
 
 
 def load_checkpoint(
@@ -54,6 +67,7 @@ def load_checkpoint(
     required: bool = False,
     weights_only: bool = False,
     tables: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] = (),
 ) -> Restored | None:
     """Loads the newest checkpoint in `directory`, or the one that it is. None if there is none yet.
 
@@ -64,9 +78,11 @@ def load_checkpoint(
     off. With `required`, it is an error if nothing has been saved.
 
     With `weights_only`, no optimizer's state is read or changed. `tables` are names or patterns. With them,
-    only those tables are loaded, and the rest of the model may be another one.
+    only those tables are loaded, and the rest of the model may be another one. `skip` has names or
+    patterns of parameters, buffers or modules that stay as they are, with their optimizers' state.
     """
-    with job_of(model, optimizers) as job:
+    background.finish_earlier(group_of(model))
+    with job_of(model, optimizers, writes=True) as job:
         note_first_rates(job.states)
         path = _find(Path(directory), job.group)
         if path is None and required:
@@ -79,11 +95,12 @@ def load_checkpoint(
         if path != Path(directory):
             _refuse_if_diverged(saved)
         patterns = [tables] if isinstance(tables, str) else tables
-        extra = _load(saved, job, stateful or {}, patterns, weights_only=weights_only, grow=grow)
+        skipped = [skip] if isinstance(skip, str) else skip
+        extra = _load(saved, job, stateful or {}, _Choice(patterns, skipped, weights_only, grow))
         if saved.manifest and keep_output_order and tables is None:
             keep_orders(job.model, saved.manifest.output_order)
         if job.group.rank == 0 and tables is None and not weights_only:
-            folder.adopt(siblings)
+            folder.resume_from(path, siblings)
     if saved.manifest is None:
         warnings.warn(f"{path}: a plain folder records no step, so it is taken as 0", stacklevel=2)
     return Restored(path, saved.manifest.step if saved.manifest else 0, extra)
@@ -106,52 +123,62 @@ def _refuse_if_diverged(saved: Saved) -> None:
         )
 
 
-def _load(
-    saved: Saved,
-    job: Job,
-    stateful: Mapping[str, Any],
-    patterns: Sequence[str] | None,
-    *,
-    weights_only: bool,
-    grow: bool,
-) -> Mapping[str, Any]:
+def _load(saved: Saved, job: Job, stateful: Mapping[str, Any], choice: _Choice) -> Mapping[str, Any]:
     """Gives `extra`. Each check is made on all ranks together, since a rank may know only its own shards."""
     group = job.group
     state_dict = job.model.state_dict()
-    entries = job.entries_of(state_dict)
-    states = [] if weights_only else job.states
-    saved.take_names(entries, states)
-    if patterns is not None:
-        entries = _tables_alone(saved, job, entries, patterns)
-        states = [state for state in states if MODEL + state.name in entries]
-    if not weights_only:
-        saved.add_states(job.tables)
+    entries, states = _chosen(saved, job, job.entries_of(state_dict), choice)
     rules = together(group, lambda: _row_rules(saved, job, entries))
-    together(group, lambda: check_optimizers(saved, states))
     script = together(group, lambda: SavedState(saved, stateful, group))
+    # A parameter that is skipped still shares its group's rate.
     rates = together(group, lambda: _rate_changes(saved, job, states, stateful))
+    together(group, lambda: check_optimizers(saved, [each for each in states if not saved.skips(each)]))
     for state in states:
-        entries.update(state_entries(state, not_yet_made(saved, state)))
-    entries = on_every_rank(entries, group)
-    with reporting(saved.path):
-        loading = together(group, lambda: Loading(saved, entries, group, grow))
-        dcp.load(
-            loading.targets,
-            storage_reader=Reader(saved.path, saved.metadata),
-            planner=dcp.DefaultLoadPlanner(**AS_GIVEN),
-            process_group=group.process_group,
-        )
-        loading.finish()
+        if saved.skips(state):
+            entries.update(each for each in state_entries(state, {}) if IN_GROUP in each[0])
+        else:
+            entries.update(state_entries(state, not_yet_made(saved, state)))
+    tensors = spreads_of({key: entry.value for key, entry in entries.items()}, group)
+    loading = on_all_ranks(group, saved.path, lambda: Loading(saved, entries, tensors, choice.grow))
+
+    on_all_ranks(group, saved.path, lambda: loading.read(transport_for(group)), "The model is half loaded")
+    if not choice.weights_only:
+        _restore_counts(saved, job)
+    loading.finish()
     job.model.load_state_dict(state_dict)
     for key, rule in rules.items():
         inherit_row_rule(job.tables[key].collection, job.tables[key].name, rule)
     together(group, script.restore)
     rates.apply(stateful.values())
-    for optimizer in nested(job.optimizers) if patterns is None and not weights_only else ():
+    for optimizer in nested(job.optimizers) if choice.tables is None and not choice.weights_only else ():
         if isinstance(optimizer, KeyedOptimizer):
             # TorchRec's warm-up, for one, sets its learning rate from the state that was loaded.
             optimizer.post_load_state_dict()
     return script.extra
+
+
+def _chosen(
+    saved: Saved, job: Job, entries: dict[str, Entry], choice: _Choice
+) -> tuple[dict[str, Entry], list[ParameterState]]:
+    """The model's entries and the optimizers' states that are to be loaded. `saved` is cut down to match."""
+    states = [] if choice.weights_only else job.states
+    saved.take_own_buffers(job.group.rank, job.group.size)
+    saved.take_names(entries, states)
+    saved.leave_out(keys_to_skip(choice.skip, [*entries, *saved.own_key], job.tables))
+    entries = {key: entry for key, entry in entries.items() if key not in saved.left_out}
+    if choice.tables is not None:
+        entries = _tables_alone(saved, job, entries, choice.tables)
+        states = [state for state in states if MODEL + state.name in entries]
+    if not choice.weights_only:
+        saved.add_states(job.tables)
+    return entries, states
+
+
+def _restore_counts(saved: Saved, job: Job) -> None:
+    for key, (name, collection) in job.tables.items():
+        updates = saved.tables[key].updates if key in saved.tables else None
+        if updates is not None and isinstance(collection, ShardedCollection):
+            collection.set_updates(name, updates)
 
 
 def _tables_alone(
@@ -175,7 +202,8 @@ def _row_rules(saved: Saved, job: Job, entries: Mapping[str, Entry]) -> dict[str
         rules[key] = None
         if (old := saved.tables[key].ids) is None:
             continue
-        rows = shape_and_type(entries[key].value)[0][0]
+        value = entries[key].value
+        rows = (value.shape if isinstance(value, Spread) else shape_and_type(value)[0])[0]
         new = rules[key] = stated[table.collection].get(table.name) or old.model_copy(update={"rows": rows})
         if change := old.change_to(new):
             raise saved.refusal(

@@ -9,11 +9,11 @@ from typing import TypeVar
 from coshard_torch.checkpoint.collisions import map_keys
 from coshard_torch.checkpoint.contents import Contents
 from coshard_torch.checkpoint.guessing import dense_state_name, without_wrappers
-from coshard_torch.checkpoint.keys import MODEL, OPTIMIZER, state_key
+from coshard_torch.checkpoint.keys import MODEL, OPTIMIZER, rank_key, split_state_key, state_key
 from coshard_torch.checkpoint.manifest import OptimizerRecord
 from coshard_torch.checkpoint.model_parts import LiveTable
 from coshard_torch.checkpoint.optimizers import ParameterState
-from coshard_torch.resharding.sharded_tensors import bands_between
+from coshard_torch.state.spread import bands_between
 
 T = TypeVar("T")
 
@@ -27,9 +27,23 @@ class Saved(Contents):
         # By parameter, and then by name, the checkpoint's own key of each state.
         self._states: dict[str, dict[str, str]] = {}
         for key in [key for key in self.own_key if key.startswith(OPTIMIZER)]:
-            parameter, name = _split(key.removeprefix(OPTIMIZER))
+            parameter, name = split_state_key(key)
             self._states.setdefault(parameter, {})[name] = self.own_key.pop(key)
+        self.left_out: set[str] = set()
         self.has_optimizer_state = bool(self._states)
+
+    def take_own_buffers(self, rank: int, world_size: int) -> None:
+        """On another number of ranks, all get rank 0's."""
+        for key in self.own_key:
+            self.own_key[key] = self.own_key.get(rank_key(key, rank, world_size), self.own_key[key])
+
+    def leave_out(self, keys: Collection[str]) -> None:
+        self.left_out = set(keys)
+        self.own_key = {key: own for key, own in self.own_key.items() if key not in keys}
+        self.tables = {key: table for key, table in self.tables.items() if key not in keys}
+
+    def skips(self, state: ParameterState) -> bool:
+        return MODEL + state.name.partition("#")[0] in self.left_out
 
     def take_names(self, model_keys: Collection[str], states: Sequence[ParameterState]) -> None:
         """Another script, or version 1, may have saved the model with its wrappers' words in the keys."""
@@ -77,8 +91,8 @@ class Saved(Contents):
         return list(self._states.get(parameter, ()))
 
     def bands(self, weights: str) -> list[range]:
-        described = self.described(weights)
-        return bands_between((chunk.offsets[1] for chunk in described.chunks), described.size[1])
+        tensor = self.tensor(weights)
+        return bands_between((each.box[1].start for each in tensor.chunks if not each.ids), tensor.shape[1])
 
     def _source_of(self, key: str, name: str) -> str:
         same = (
@@ -101,10 +115,3 @@ def renamed(saved: Mapping[str, T], live: Iterable[str]) -> dict[str, T]:
         key if key in names else by_bare_name.pop(without_wrappers(key), key): value
         for key, value in saved.items()
     }
-
-
-def _split(key: str) -> tuple[str, str]:
-    """A parameter, and a state of it. That of a fused optimizer begins with the table's name once more."""
-    words = key.split(".")
-    is_fused = len(words) >= 4 and words[-3] == "weight" and words[-4] == words[-2]
-    return ".".join(words[: -1 - is_fused]), ".".join(words[-1 - is_fused :])

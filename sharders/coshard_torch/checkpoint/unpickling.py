@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader
 
 from coshard.errors import InputError
-from coshard_torch.upstream.torch import PICKLED_IN_METADATA, tree_map_only
+from coshard_torch.upstream.checkpoint_files import PICKLED_IN_METADATA
+from coshard_torch.upstream.torch import tree_map_only
 
 TORCH_METADATA = ".metadata"
 _PLAIN_CLASSES = re.compile(r"pathlib(\._local)?\.(Pure)?PosixPath|collections\.OrderedDict|torch\.Size")
@@ -40,17 +40,6 @@ class _MetadataUnpickler(pickle.Unpickler):
 def read_metadata(checkpoint: Path) -> Any:
     with (checkpoint / TORCH_METADATA).open("rb") as file:
         return _MetadataUnpickler(file).load()
-
-
-class Reader(FileSystemReader):
-    """For `torch.distributed.checkpoint.load`, which would otherwise unpickle the metadata freely."""
-
-    def __init__(self, checkpoint: Path, metadata: Any) -> None:
-        super().__init__(checkpoint)
-        self._metadata = metadata
-
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
-        return self._metadata
 
 
 def from_bytes(data: bytes, what: str) -> Any:

@@ -1,8 +1,9 @@
 """Lets all ranks stop together with one message, where otherwise some would wait for the others."""
 
 import hashlib
-from collections.abc import Callable
-from typing import TypeVar
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +16,8 @@ T = TypeVar("T")
 
 def together(group: Group, action: Callable[[], T], digest: Callable[[T], str] | None = None) -> T:
     """Runs `action` on every rank. All raise if any failed, or if their plans' `digest`s differ."""
-    results, failure = [], None
+    results = []
+    failure = None
     try:
         results.append(action())
     except (CoshardError, OSError) as error:
@@ -40,6 +42,19 @@ def together(group: Group, action: Callable[[], T], digest: Callable[[T], str] |
     _, status = reports[ranks[0]]
     kind = InputError if status == InputError.exit_status else CoshardError
     raise kind(message if len(ranks) == group.size else f"on {_named(ranks)}: {message}") from None
+
+
+def common_name(group: Group) -> str:
+    """Rank 0's random name, which keeps one thing's keys in the job's store apart from any other's."""
+    own = torch.tensor(list(uuid.uuid4().bytes), dtype=torch.uint8, device=group.device)
+    return bytes(group.broadcast(own).tolist()).hex()
+
+
+def gather_differences(group: Group, own: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """All that rank 0 has, and then for each other rank what it has besides or otherwise. It is JSON data."""
+    first = group.broadcast_data(own)
+    _, *others = group.all_gather_data({key: each for key, each in own.items() if first.get(key) != each})
+    return [first, *others]
 
 
 def _named(ranks: list[int]) -> str:

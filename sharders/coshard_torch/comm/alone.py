@@ -15,8 +15,15 @@ class Alone(Group):
     """It has only the collectives that the engine and checkpoints use, each of which returns its input."""
 
     def __init__(self, device: torch.device) -> None:
-        self.process_group, self.name, self.ranks, self.device = None, "alone", (0,), device
+        self.process_group = None
+        self.name = "alone"
+        self.ranks = (0,)
         self.rank = 0
+        self.device = device
+
+    @property
+    def local_size(self) -> int:
+        return 1
 
     def all_gather_data(self, data: Any) -> list[Any]:
         return [data]

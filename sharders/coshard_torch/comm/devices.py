@@ -14,6 +14,13 @@ import torch
 from coshard.errors import InputError
 from coshard.topology.topology import DEVICE_ENTRY_POINTS, check_device
 
+_CONTAINER = Path("/sys/fs/cgroup")
+# For each version of Linux's control groups: the limit, the usage, and the counts of cached pages.
+_CONTAINER_FILES = [
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", ("total_cache",)),
+]
+
 
 @dataclass(frozen=True)
 class Device:
@@ -74,7 +81,7 @@ def _select_npu(local_rank: int) -> torch.device:
     return torch.device("npu", local_rank)
 
 
-# Checkpoints agree on their metadata through CPU tensors, so accelerators keep gloo beside them.
+# torch's own checkpoints agree on their metadata through CPU tensors, so accelerators keep gloo beside them.
 CPU = Device("gloo", lambda local_rank: torch.device("cpu"))
 CUDA = Device("cpu:gloo,cuda:nccl", _select_cuda)
 NPU = Device("cpu:gloo,npu:hccl", _select_npu)
@@ -86,7 +93,10 @@ def available_host_memory() -> int:
     if (info := Path("/proc/meminfo")).exists():
         lines = info.read_text().splitlines()
         available = next(1024 * int(line.split()[1]) for line in lines if "MemAvailable" in line)
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (stated := limit.read_text().strip()).isdigit():
-        return min(available, int(stated))
+    for limit, usage, reclaimable in _CONTAINER_FILES:
+        if (_CONTAINER / limit).exists() and (stated := (_CONTAINER / limit).read_text().strip()).isdigit():
+            counts = (_CONTAINER / limit).with_name("memory.stat").read_text().split()
+            # The container's usage counts files' cached pages, which it gives back when it has to.
+            cached = sum(int(counts[counts.index(name) + 1]) for name in reclaimable)
+            available = min(available, int(stated) - int((_CONTAINER / usage).read_text()) + cached)
     return available

@@ -92,19 +92,19 @@ class Group:
 
     def start_all_reduce(self, tensor: Tensor, op: Reduce = "sum") -> Pending[Tensor]:
         """Unlike the others, this one reduces in place."""
-        return Pending([dist.all_reduce(tensor, _op(op), self._joined(), async_op=True)], tensor)
+        return Pending([dist.all_reduce(tensor, reduce_op(op), self._joined(), async_op=True)], tensor)
 
     def reduce(self, tensor: Tensor, root: int = 0, op: Reduce = "sum") -> Tensor | None:
         """The result on `root`, and None elsewhere."""
         result = _copy(tensor)
-        dist.reduce(result, self.to_world_rank(root), _op(op), self._joined())
+        dist.reduce(result, self.to_world_rank(root), reduce_op(op), self._joined())
         return result if self.rank == root else None
 
     def reduce_scatter(self, tensor: Tensor, op: Reduce = "sum") -> Tensor:
         """This rank's equal share, along dim 0, of the reduced tensor."""
         shares = list(tensor.contiguous().split(self._equal_splits(tensor)))
         result = torch.empty_like(shares[0])
-        dist.reduce_scatter(result, shares, _op(op), self._joined())
+        dist.reduce_scatter(result, shares, reduce_op(op), self._joined())
         return result
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
@@ -163,8 +163,12 @@ class Group:
 
     def all_gather_data(self, data: Any) -> list[Any]:
         """Every rank's JSON data."""
-        encoded = torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
-        return [json.loads(part.cpu().numpy().tobytes()) for part in self.all_gather(encoded.to(self.device))]
+        return list(map(_decoded, self.all_gather(_encoded(data).to(self.device))))
+
+    def gather_data(self, data: Any, root: int = 0) -> list[Any] | None:
+        """Every rank's JSON data on `root`, and None elsewhere."""
+        parts = self.gather(_encoded(data).to(self.device), root)
+        return None if parts is None else list(map(_decoded, parts))
 
     def broadcast_data(self, data: Any, root: int = 0) -> Any:
         """`root`'s JSON data."""
@@ -229,11 +233,19 @@ class Group:
         return [rank for rank in self.ranks if rank // per_host == dist.get_rank() // per_host]
 
 
+def _encoded(data: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(data).encode()), dtype=torch.uint8)
+
+
+def _decoded(encoded: Tensor) -> Any:
+    return json.loads(encoded.cpu().numpy().tobytes())
+
+
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _op(name: str) -> Any:
+def reduce_op(name: str) -> Any:
     if name not in ("sum", "min", "max", "product"):
         raise InputError(f"op must be sum, min, max or product, not {name!r}")
     return getattr(dist.ReduceOp, name.upper())

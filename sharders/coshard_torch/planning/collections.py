@@ -19,6 +19,10 @@ from coshard.files.schema import validate
 from coshard.targets import NATIVE, TORCHREC
 from coshard.workload.model import Workload
 from coshard.workload.table import Optimizer, Table, TargetName
+from coshard_torch.adapter.options import fused_options, needs_whole_rows, planned_optimizer
+from coshard_torch.adapter.sharder import CollectionSharder, sharders
+from coshard_torch.adapter.tables import table_of
+from coshard_torch.adapter.ties import refuse_ties
 from coshard_torch.planning.constraints import (
     layout_constraints,
     traffic_fields,
@@ -27,10 +31,6 @@ from coshard_torch.planning.constraints import (
     wants_prefetching,
 )
 from coshard_torch.planning.kernel_options import kernel_options_of
-from coshard_torch.sharding.options import fused_options, needs_whole_rows, planned_optimizer
-from coshard_torch.sharding.sharder import CollectionSharder, sharders
-from coshard_torch.sharding.tables import table_of
-from coshard_torch.sharding.ties import refuse_ties
 from coshard_torch.upstream.torch import children_of
 from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder
 

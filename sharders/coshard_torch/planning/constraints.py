@@ -12,8 +12,8 @@ from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
 from coshard.planning.narrowing import CACHE_FRACTIONS
-from coshard_torch.sharding.options import needs_whole_rows
-from coshard_torch.sharding.sharder import CollectionSharder
+from coshard_torch.adapter.options import needs_whole_rows
+from coshard_torch.adapter.sharder import CollectionSharder
 
 PLAIN_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
 _TYPES = [sharding_type.value for sharding_type in ShardingType]

@@ -25,10 +25,10 @@ from coshard.targets.stated import chosen_option
 from coshard.workload.constraints import LayoutName
 from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
+from coshard_torch.adapter.collection_plan import TablePlan, layout_of
 from coshard_torch.planning.collections import Collection, TableKey, needs_whole_rows_in
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.conversion import as_plan, planned_name, table_plan
-from coshard_torch.sharding.collection_plan import TablePlan, layout_of
 from coshard_torch.upstream.torch import declared_optimizers
 
 

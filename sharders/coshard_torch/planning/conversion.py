@@ -14,7 +14,6 @@ from torchrec.distributed.types import (
     ShardingPlan,
 )
 
-from coshard import api
 from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard.files.text import StrPath
@@ -22,6 +21,14 @@ from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
 from coshard.targets import stock_target_of
 from coshard.topology.hardware import HardwareProfile
+from coshard_torch.adapter.collection_plan import (
+    CollectionPlan,
+    TablePlan,
+    fused_params_of,
+    layout_of,
+    unasked_bands,
+)
+from coshard_torch.adapter.sharder import sharders as our_sharders
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
@@ -35,14 +42,6 @@ from coshard_torch.planning.collections import (
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.kernel_options import kernel_options_of, stock_fields
 from coshard_torch.planning.machines import machine_of, placement_of
-from coshard_torch.sharding.collection_plan import (
-    CollectionPlan,
-    TablePlan,
-    fused_params_of,
-    layout_of,
-    unasked_bands,
-)
-from coshard_torch.sharding.sharder import sharders as our_sharders
 from coshard_torch.upstream.torch import EnumerableShardingSpec, ShardMetadata
 from coshard_torch.upstream.torchrec import job_pod_size
 
@@ -66,7 +65,7 @@ def import_plan(
     batch_size: int = DEFAULT_BATCH_SIZE,
     constraints: Mapping[str, Any] | None = None,
     hardware: HardwareProfile | str | None = None,
-) -> api.Plan:
+) -> Plan:
     """A `ShardingPlan` for the unsharded `model` as a Coshard plan, to save, diff or start from."""
     machine = machine_of(topology, hardware)
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
@@ -88,11 +87,11 @@ def import_plan(
             table = table.model_copy(update={"kernel_options": kernel_options_of(entry)})
         tables.append(table)
     workload = workload.replace(tables=tables, constraints=[{"tables": "*", "column_splits": True}])
-    return api.Plan(workload, machine, plan_target(collections), layouts)
+    return Plan(workload, machine, plan_target(collections), layouts)
 
 
 def as_plan(plan: Plan | StrPath) -> Plan:
-    return plan if isinstance(plan, Plan) else api.Plan.load(plan)
+    return plan if isinstance(plan, Plan) else Plan.load(plan)
 
 
 def planned_name(plan: Plan, path: str, name: str) -> str:

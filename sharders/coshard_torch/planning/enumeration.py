@@ -26,11 +26,11 @@ from coshard.targets.stated import recipe_of, shard_ranks
 from coshard.topology.machine import Machine
 from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
+from coshard_torch.adapter.tables import table_of
 from coshard_torch.planning.collections import Collection, TableKey, optimizer_of
 from coshard_torch.planning.constraints import PLAIN_KERNELS, asked_for, has_plain_sharder
 from coshard_torch.planning.kernel_options import kernel_options_of
 from coshard_torch.planning.machines import placement_of, stock_topology
-from coshard_torch.sharding.tables import table_of
 from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder, Enumerator, unasked_storage
 
 _MODELLED = (

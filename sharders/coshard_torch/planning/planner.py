@@ -14,11 +14,10 @@ from torchrec.distributed.planner.types import PlannerError, PlannerErrorType
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingPlan, ShardingPlanner
 
-from coshard.api import Plan
 from coshard.errors import CoshardError, InputError, NoPlanError
 from coshard.files.document import parse_document
 from coshard.files.text import StrPath
-from coshard.plan_file import parse_plan
+from coshard.plan.model import Plan
 from coshard.topology.files import as_profile
 from coshard.topology.hardware import HardwareProfile
 from coshard.workload.model import Pipeline, Workload, read_workload
@@ -151,7 +150,7 @@ class Planner(ShardingPlanner):
         outcome = group.broadcast_data(outcome)
         with _as_planner_errors():
             if "error" not in outcome:
-                plan = outcome["plan"] and Plan.of(parse_plan(parse_document(outcome["plan"], "plan.json")))
+                plan = outcome["plan"] and Plan.from_document(parse_document(outcome["plan"], "plan.json"))
                 return self._adopt(plan, pickle.loads(bytes.fromhex(outcome["stated"])), collections)
             if outcome["proved"] is None:
                 raise InputError(outcome["error"]) from cause
@@ -169,7 +168,7 @@ class Planner(ShardingPlanner):
         request = Request(self._wishes, model, sharders, collections, machine)
         if not request.collections:
             return None, {}
-        plan = Plan.of(request.plan())
+        plan = request.plan()
         request.report(plan)
         return plan, request.stated_entries(plan)
 

@@ -5,5 +5,6 @@
                                               update ◀─ gradients ─ scatter ◀─ its gradient
 
 For replicated tiles, `update` comes in two halves, `sum_gradients` and `apply`, with an all-reduce between.
+`mark` follows `update` in a job that saves incrementally.
 The primitives know nothing of ranks or of TorchRec: `coshard.schedule.records` tells them what to do.
 """

@@ -46,6 +46,7 @@ class Backend:
     update: Callable[[Storage, Bags, Records, Vectors, UpdateRule], None] = tables.update
     sum_gradients: Callable[[Storage, Bags, Records, Vectors, Tensor], None] = tables.sum_gradients
     apply: Callable[[Storage, Tensor, Tensor, UpdateRule], None] = tables.apply
+    mark: Callable[[Tensor, Tensor], None] = tables.mark
 
 
 REFERENCE = Backend("torch")

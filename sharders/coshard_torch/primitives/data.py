@@ -38,14 +38,15 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(count, dtype=dtype, device=device)
     memory = np.empty(size + _LINE_BYTES, np.uint8)
     first = -memory.ctypes.data % _LINE_BYTES
-    return torch.from_numpy(memory[first : first + size].view(str(dtype).removeprefix("torch.")))
+    return torch.from_numpy(memory[first : first + size]).view(dtype)
 
 
 class Records:
     """A table of records, on the host and, from its first use there, on the device."""
 
     def __init__(self, host: RecordArray, device: torch.device) -> None:
-        self.host, self.device = host, device
+        self.host = host
+        self.device = device
         self._derived: dict[object, Any] = {}
 
     def __len__(self) -> int:

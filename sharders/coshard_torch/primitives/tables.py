@@ -78,6 +78,11 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
             _step(storage, stack, distinct, sums, rule, stack.values.start + distinct * stack.width)
 
 
+def mark(marks: Tensor, rows: Tensor) -> None:
+    """Sets these rows' flags, by which an incremental save knows what has been updated."""
+    marks.index_fill_(0, rows, True)
+
+
 def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
     """The first half of `update`: adds each row's gradients to `sums`, which is laid out as the weights
     are.

@@ -27,6 +27,8 @@ from coshard_torch.upstream.torch import tree_leaves
 INDEX = "model.safetensors.index.json"
 _EXTRA_STATE = "extra_state.pt"
 _VERSION = 1
+# Quantising makes a few copies of each.
+_SLAB_BYTES = 8 * 1024**2
 _DIVERGED = "check whether the training diverged"
 
 
@@ -110,8 +112,8 @@ def _row_rules(saved: Contents, workload: Workload | None) -> dict[str, RowRule]
 
 def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowRule | None) -> dict[str, Any]:
     name = saved.tables[key].name
-    rows, width = saved.described(key).size
-    own = saved.described(key).properties.dtype
+    rows, width = saved.tensor(key).shape
+    own = saved.tensor(key).dtype
     if not own.is_floating_point:
         raise saved.refusal(
             f"table {name!r} is quantised already; export the checkpoint that it was trained into"
@@ -138,11 +140,11 @@ def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowR
 
 def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[str], None]) -> Streamed:
     name = saved.tables[key].name
-    rows, width = saved.described(key).size
+    rows, width = saved.tensor(key).shape
     limit = torch.finfo(torch.float32 if data_type == "fp32" else torch.float16).max
 
     def blocks() -> Iterator[Tensor]:
-        for first, block in saved.blocks(key):
+        for first, block in saved.tensor(key).in_slabs(_SLAB_BYTES):
             progress(f"writing {name}, at row {first:,} of {rows:,}")
             # A comparison with NaN is false, so this finds those too.
             if not (is_sound := block.abs().amax(dim=1).float() <= limit).all():
@@ -157,16 +159,16 @@ def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[s
 
 
 def _as_saved(saved: Contents, key: str) -> Streamed:
-    described = saved.described(key)
-    if is_map(key) and len(described.chunks) > 1:
+    tensor = saved.tensor(key)
+    if is_map(key) and (parts := len(tensor.first_rows_by_file())) > 1:
         raise saved.refusal(
-            f"{key} is a part of a managed-collision map that is right only on the {len(described.chunks)} "
+            f"{key} is a part of a managed-collision map that is right only on the {parts} "
             "ranks that trained it; serve it from the checkpoint, and name the other tables with --tables"
         )
     if saved.manifest and key in saved.manifest.diverged_parameters:
         raise saved.refusal(f"{key} is not finite; {_DIVERGED}")
-    blocks = (_without_nan(saved, key, block) for _, block in saved.blocks(key))
-    return Streamed(key.removeprefix(MODEL), described.properties.dtype, tuple(described.size), blocks)
+    blocks = (_without_nan(saved, key, block) for _, block in saved.tensor(key).in_slabs(_SLAB_BYTES))
+    return Streamed(key.removeprefix(MODEL), tensor.dtype, tensor.shape, blocks)
 
 
 def _object(saved: Contents, key: str) -> Any:

@@ -1,10 +1,9 @@
 """torch's private names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import distributed_c10d
 from torch.distributed._shard.metadata import ShardMetadata
 from torch.distributed._shard.sharded_tensor import ShardedTensor, custom_sharded_op_impl
@@ -16,7 +15,6 @@ from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimi
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
-    "PICKLED_IN_METADATA",
     "EnumerableShardingSpec",
     "LazyShardedTensor",
     "Shard",
@@ -31,28 +29,18 @@ __all__ = [
     "job_store",
     "make_sharded_tensor",
     "mark_as_fused",
+    "mend_device_of_shards",
     "optimizers_in_backward",
     "schedulers_in",
-    "start_of_values",
+    "shape_and_type",
     "timeout_of",
     "tree_leaves",
     "tree_map_only",
+    "without_torch_function",
     "writes_to",
 ]
 
-# What a checkpoint's `.metadata` is made of, apart from plain values.
-PICKLED_IN_METADATA = {
-    "torch.distributed.checkpoint.filesystem._StorageInfo",
-    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
-    "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
-    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
-    "torch.distributed.checkpoint.metadata.Metadata",
-    "torch.distributed.checkpoint.metadata.MetadataIndex",
-    "torch.distributed.checkpoint.metadata.StorageMeta",
-    "torch.distributed.checkpoint.metadata.TensorProperties",
-    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
-    "torch.serialization._get_layout",
-}
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
 def make_sharded_tensor(
@@ -101,16 +89,11 @@ class LazyShardedTensor(ShardedTensor):
         return self.fetch().__reduce_ex__(protocol)
 
 
-def start_of_values(file: IO[bytes]) -> int | None:
-    """Where the values begin, in a file to which `torch.save` wrote one tensor. None are read.
-
-    It gives None if they do not lie row by row.
-    """
-    with FakeTensorMode():
-        tensor = torch.load(file, map_location="cpu", weights_only=True)
-        if not tensor.is_contiguous():
-            return None
-        return tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.element_size()
+def shape_and_type(value: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    """Asked directly, a `ShardedTensor` warns that it is deprecated, and TorchRec's keys require it."""
+    if isinstance(value, ShardedTensor):
+        return tuple(value.metadata().size), value.metadata().tensor_properties.dtype
+    return tuple(value.shape), value.dtype
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -134,7 +117,8 @@ def is_in_backward_pass() -> bool:
 
 def writes_to(tensor: torch.Tensor) -> int:
     """Rises with each change in place, through the tensor or any view of it."""
-    return int(tensor._version)
+    with without_torch_function():
+        return int(tensor._version)
 
 
 def job_store() -> Any:
@@ -165,15 +149,15 @@ def _device_of_shards(
     return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
-# Loading a checkpoint reads the device of every ShardedTensor, stock sharders' too.
-custom_sharded_op_impl(torch.Tensor.device.__get__)(_device_of_shards)
+def mend_device_of_shards() -> None:
+    """For the whole process. `torch.distributed.checkpoint.load` reads the device of every ShardedTensor."""
+    custom_sharded_op_impl(torch.Tensor.device.__get__)(_device_of_shards)
 
 
 def declared_optimizers(parameter: torch.Tensor) -> list[tuple[type, dict[str, Any]]]:
     """The classes and arguments that `apply_optimizer_in_backward` was given."""
-    classes, arguments = (
-        getattr(parameter, name, []) for name in ("_optimizer_classes", "_optimizer_kwargs")
-    )
+    classes = getattr(parameter, "_optimizer_classes", [])
+    arguments = getattr(parameter, "_optimizer_kwargs", [])
     return list(zip(classes, arguments, strict=True))
 
 

@@ -100,9 +100,10 @@ def job_pod_size() -> int:
     return getattr(comm, "get_topology_domain_multiple", lambda: None)() or 1
 
 
-def let_trackers_see(*module_types: type) -> None:
+def let_trackers_see(module_type: type) -> None:
     """TorchRec's delta tracker passes over every module whose type is not on its list."""
-    model_delta_tracker.SUPPORTED_MODULES += module_types
+    if module_type not in model_delta_tracker.SUPPORTED_MODULES:
+        model_delta_tracker.SUPPORTED_MODULES += (module_type,)
 
 
 def tracking_mode(tracker: Any) -> str:

@@ -1,0 +1,88 @@
+"""All that the ranks must agree on before they build a collection's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from coshard.errors import InputError
+from coshard.workload.model import ExchangeDtype
+from coshard.workload.table import Table
+from coshard_torch.adapter.collection_plan import CollectionPlan, unasked_bands
+from coshard_torch.comm.agreement import together
+from coshard_torch.comm.group import Group
+from coshard_torch.diagnostics.start_up import checked_backend
+from coshard_torch.step.context import Settings
+from coshard_torch.step.engine import Engine, Setup
+from coshard_torch.tables.optimizer import OptimizerSpec
+from coshard_torch.transport.choice import transport_for
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A collection's tables with their plan. `exchange_dtype` is the sharder's, and overrides any plan's."""
+
+    tables: Sequence[Table]
+    optimizers: Sequence[OptimizerSpec]
+    plan: CollectionPlan
+    settings: Settings
+    exchange_dtype: ExchangeDtype | None
+    output_dtype: torch.dtype
+
+    def checked(self, world_size: int) -> Blueprint:
+        plan = self.plan
+        if plan.world_size != world_size:
+            raise InputError(
+                f"the plan is for a world size of {plan.world_size}, and the job has {world_size}; "
+                "start that many ranks, or plan again"
+            )
+        for table, optimizer in zip(self.tables, self.optimizers, strict=True):
+            if plan[table.name].shape != table.shape:
+                raise InputError(
+                    f"table {table.name!r} has the shape {table.shape} in the model, "
+                    f"and {plan[table.name].shape} in the plan; plan again"
+                )
+            try:
+                plan[table.name].layout.check(table.shape, world_size, table.pooled)
+            except InputError as error:
+                raise InputError(f"the plan does not suit table {table.name!r}: {error}") from None
+            if plan[table.name].has_unasked_bands and any(state.per_row for state in optimizer.states):
+                raise unasked_bands(table.name)
+            tiles = plan[table.name].layout.tiles(table.shape) if optimizer.external else []
+            if len(tiles) > 1 or any(len(tile.holders) < world_size for tile in tiles):
+                raise InputError(
+                    f"table {table.name!r} is on the dense kernel, so the model's own optimizer trains it, "
+                    "and it has to be replicated on all ranks; plan it so"
+                )
+        return self
+
+    def digest(self) -> str:
+        tables = [(table.name, table.shape, table.feature_names, table.data_type) for table in self.tables]
+        # Equal optimizers share a store, so which are equal decides the messages; their values do not.
+        kinds = {spec: number for number, spec in enumerate(dict.fromkeys(self.optimizers))}
+        optimizers = [
+            (kinds[spec], spec.name, spec.external, spec.frozen, spec.needs_rows_read)
+            for spec in self.optimizers
+        ]
+        return self.plan.digest(tables, optimizers, replace(self._settings_under_plan(), kernel="auto"))
+
+    def build(self, group: Group, device: torch.device) -> Engine:
+        """Every rank calls this. If any of them fails, all raise."""
+        setup = self.setup(group, device)
+        transport = transport_for(group, device)
+        return together(group, lambda: Engine(self.tables, self.optimizers, setup, transport))
+
+    def setup(self, group: Group, device: torch.device) -> Setup:
+        """Every rank calls this."""
+        settings = self._settings_under_plan()
+        return Setup(
+            layouts=[self.plan[table.name].layout for table in self.tables],
+            local_world_size=self.plan.local_world_size,
+            settings=settings,
+            backend=checked_backend(group, device, settings.kernel, self.tables, self.optimizers),
+        )
+
+    def _settings_under_plan(self) -> Settings:
+        return replace(self.settings, exchange_dtype=self.exchange_dtype or self.plan.exchange_dtype)

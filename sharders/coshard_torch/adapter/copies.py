@@ -1,0 +1,120 @@
+"""Keeps a table's copies equal, where a group of ranks holds a tile and a state dict lists only the first.
+
+A rank that may have been written to says so in its next header. All ranks then take the first copy's values,
+before that batch is looked up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from coshard.errors import InputError
+from coshard.schedule.transfers import Block
+from coshard.schedule.wire import Signal
+from coshard_torch.adapter.lent import Lent
+from coshard_torch.state.mover import move
+from coshard_torch.state.spread import Spread
+from coshard_torch.step.ids import NO_FLAGS, ReceivedIds
+from coshard_torch.tables.table_store import TableStore
+from coshard_torch.upstream.torch import writes_to
+
+
+class Copies:
+    """Of a collection's `tables` that have such copies, under one plan."""
+
+    def __init__(self, table_store: TableStore) -> None:
+        self._store = table_store
+        self._group = table_store.transport.group
+        # A table that every rank holds whole is a plain tensor on each, as under stock sharders.
+        self.tables = [table for table in range(len(table_store.tables)) if self._has_unlisted_copies(table)]
+        self._lent: dict[tuple[int, int], Lent] = {}
+        self._parameters: dict[int, tuple[Tensor, int]] = {}
+        self._written_in_step: set[int] = set()
+
+    def watch(self, table: int, weight: Tensor) -> None:
+        """Writes through this parameter are passed on too."""
+        if table in self.tables:
+            self._parameters[table] = weight, writes_to(weight)
+
+    def lend(self, table: int, kind: int) -> Spread:
+        if (table, kind) not in self._lent:
+            self._lent[table, kind] = Lent(self._store.tensors[table][kind])
+        return self._lent[table, kind].hand_out()
+
+    def lent_tables(self) -> set[int]:
+        return {table for table, _ in self._lent}
+
+    def flags(self) -> Signal:
+        """For the next header."""
+        return Signal.WROTE_COPIES if self._lent or self._written_parameters() else NO_FLAGS
+
+    def settle(self, received: ReceivedIds | None) -> None:
+        """All ranks call it, before these ids are looked up."""
+        if not self.tables:
+            return
+        if Signal.WROTE_COPIES in (self._flags_of_all_ranks() if received is None else received.flags):
+            self.equalise(self.tables)
+        elif written := self._written_parameters() | self._written_loans() | self._written_in_step:
+            raise InputError(
+                f"table {self._store.tables[min(written)].name!r} has copies on several ranks, and one was "
+                "written while a prefetched batch was on its way; "
+                "follow the write with load_state_dict on every rank"
+            )
+
+    def equalise(self, tables: Iterable[int]) -> None:
+        """Gives every copy of these tables' tiles the values of the first."""
+        chosen = list(tables)
+        for table in chosen:
+            self._store.open_for_writing(table)
+        tensors = [each for table in chosen for each in self._store.tensors[table]]
+        move(list(_from_first_copies(tensors)), self._store.transport)
+        for table in chosen:
+            for kind in range(len(self._store.tensors[table])):
+                self.note_equal(table, kind)
+
+    def note_equal(self, table: int, kind: int) -> None:
+        """For values that all copies have just been given."""
+        self._written_in_step.discard(table)
+        if kind == 0 and table in self._parameters:
+            self.watch(table, self._parameters[table][0])
+        if (lent := self._lent.pop((table, kind), None)) and lent.is_held():
+            lent.remember()
+            self._lent[table, kind] = lent
+
+    def before_update(self) -> None:
+        self._written_in_step |= self._written_loans()
+
+    def after_update(self) -> None:
+        for (table, _), lent in self._lent.items():
+            self._store.open_for_writing(table)
+            lent.remember()
+
+    def _has_unlisted_copies(self, table: int) -> bool:
+        weights = self._store.weights(table)
+        is_whole_everywhere = [len(block.holders) for block in weights.blocks] == [self._group.size]
+        return weights.has_copies and not is_whole_everywhere
+
+    def _flags_of_all_ranks(self) -> Signal:
+        group = self._group
+        own = torch.tensor([self.flags()], dtype=torch.int32, device=group.device)
+        return Signal(int(group.all_reduce(own, "max")))
+
+    def _written_parameters(self) -> set[int]:
+        return {table for table, (weight, writes) in self._parameters.items() if writes_to(weight) != writes}
+
+    def _written_loans(self) -> set[int]:
+        return {table for (table, _), lent in self._lent.items() if lent.was_written()}
+
+
+def _from_first_copies(tensors: Iterable[Spread]) -> Iterator[tuple[Spread, Spread]]:
+    """For each block that has copies: its first as a source, and the others as a target."""
+    for tensor in tensors:
+        for index, (ranges, holders) in enumerate(tensor.blocks):
+            if len(holders) > 1:
+                local = {0: tensor.local[index]} if index in tensor.local else {}
+                first = replace(tensor, blocks=[Block(ranges, holders[:1])], local=local)
+                yield first, replace(first, blocks=[Block(ranges, holders[1:])])

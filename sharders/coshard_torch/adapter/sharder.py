@@ -1,0 +1,193 @@
+"""Our `ModuleSharder`s, which check on all ranks together that a plan suits its module and its job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, NoReturn, get_args
+
+import torch
+from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.sharding_plan import get_default_sharders
+from torchrec.distributed.types import ShardingType
+
+from coshard.errors import InputError
+from coshard.workload.model import ExchangeDtype
+from coshard_torch.adapter.blueprint import Blueprint
+from coshard_torch.adapter.collection_plan import CollectionPlan, table_plan_of
+from coshard_torch.adapter.first_weights import initialize
+from coshard_torch.adapter.modules import ShardedBags, ShardedCollection, ShardedSequences
+from coshard_torch.adapter.options import fused_options, optimizer_spec, output_dtype
+from coshard_torch.adapter.state_dicts import StateDicts
+from coshard_torch.adapter.tables import table_of
+from coshard_torch.adapter.ties import SeenWeights, forbid_lookups
+from coshard_torch.comm.agreement import together
+from coshard_torch.comm.group import Group
+from coshard_torch.kernels.choice import KernelName
+from coshard_torch.step.context import AllReduce, Settings
+from coshard_torch.tables.optimizer import OptimizerSpec
+from coshard_torch.transport.codecs import Codecs, Quantised
+from coshard_torch.upstream.torch import declared_optimizers, mend_device_of_shards
+from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, divides_gradients, let_trackers_see
+
+
+def sharders(
+    *,
+    fused_params: Mapping[str, Any] | None = None,
+    kernel: KernelName = "auto",
+    bad_ids: Literal["raise", "ignore"] = "raise",
+    all_reduce: AllReduce = "native",
+    exchange_dtype: ExchangeDtype | None = None,
+    seed: int | None = None,
+    qcomm_codecs_registry: Mapping[str, Any] | None = None,
+) -> list[Any]:
+    """Our sharders for bags and sequences, and TorchRec's for the other module types.
+
+    `fused_params` and `qcomm_codecs_registry` are TorchRec's, for our two. `all_reduce="ring"` sums replicas'
+    gradients in a fixed order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and
+    defaults to rank 0's `torch.initial_seed()`.
+    """
+    choices = {
+        "kernel": (kernel, get_args(KernelName)),
+        "bad_ids": (bad_ids, ("raise", "ignore")),
+        "all_reduce": (all_reduce, get_args(AllReduce)),
+        "exchange_dtype": (exchange_dtype or "fp32", get_args(ExchangeDtype)),
+    }
+    for name, (value, allowed) in choices.items():
+        if value not in allowed:
+            raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    if exchange_dtype and qcomm_codecs_registry:
+        raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
+    settings = Settings(kernel, bad_ids, all_reduce)
+    seen = SeenWeights()
+    ours = [
+        kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry, seen)
+        for kind in (BagSharder, SequenceSharder)
+    ]
+    taken = [sharder.module_type for sharder in ours]
+    return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in taken)]
+
+
+class CollectionSharder(BaseEmbeddingSharder):
+    """It also runs plans from TorchRec's own planner."""
+
+    sharded_module_type: ClassVar[type[ShardedCollection]]
+    # The key of `qcomm_codecs_registry` whose codecs carry all of the collection's vectors.
+    codecs_key: ClassVar[str]
+
+    def __init__(
+        self,
+        fused_params: dict[str, Any],
+        settings: Settings,
+        exchange_dtype: ExchangeDtype | None,
+        seed: int | None,
+        codecs: Mapping[str, Any] | None,
+        seen: SeenWeights,
+    ) -> None:
+        super().__init__(fused_params=fused_params, qcomm_codecs_registry=codecs)
+        self.exchange_dtype = exchange_dtype
+        self._settings = settings
+        self._seed = seed
+        self._seen = seen
+
+    @property
+    def module_type(self) -> Any:
+        return self.sharded_module_type.unsharded_module_type
+
+    def shardable_parameters(self, module: Any) -> dict[str, torch.nn.Parameter]:
+        return {
+            name: table.weight
+            for name, table in getattr(module, self.sharded_module_type.tables_attribute).items()
+        }
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return [sharding_type.value for sharding_type in ShardingType]
+
+    def shard(
+        self,
+        module: Any,
+        params: Any,
+        env: Any,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> ShardedCollection:
+        if env.process_group is None or getattr(env, "replica_pg", None) is not None:
+            raise InputError(
+                "Coshard's sharders need one process group: no ShardingEnv.from_local, and no 2D env"
+            )
+        device = torch.device(device or "cpu")
+        if device.type not in ("cpu", "meta") and device.index is None:
+            device = torch.device(device.type, torch.get_device_module(device.type).current_device())
+        group = Group(env.process_group, device=None if device.type == "meta" else device)
+        configs = (
+            module.embedding_bag_configs()
+            if hasattr(module, "embedding_bag_configs")
+            else module.embedding_configs()
+        )
+        blueprint = together(
+            group, lambda: self._blueprint(module, configs, params, group.size), Blueprint.digest
+        )
+        let_trackers_see(self.sharded_module_type)
+        if device.type not in ("cpu", "cuda", "meta"):
+            mend_device_of_shards()
+        engine = blueprint.build(group, device)
+        state_dicts = StateDicts(engine.table_store, env.device_mesh if env.output_dtensor else None)
+        seed = group.broadcast_data(torch.initial_seed() if self._seed is None else self._seed)
+        path = module_fqn or ""
+        if device.type != "meta":
+            initialize(state_dicts, configs, list(self.shardable_parameters(module).values()), path, seed)
+        if blueprint.plan.has_several_paths:
+            forbid_lookups(module, path)
+        return self.sharded_module_type(module, configs, engine, state_dicts, blueprint, path)
+
+    def reshard(self, *_: Any) -> NoReturn:
+        """`DistributedModelParallel.reshard` calls this with changes to a stock plan."""
+        raise InputError(
+            "DistributedModelParallel.reshard is not supported; use coshard_torch.reshard(model, plan)"
+        )
+
+    def _blueprint(self, module: Any, configs: list[Any], plan: Any, world_size: int) -> Blueprint:
+        weights = self.shardable_parameters(module)
+        self._seen.add(module, weights)
+        if differing := sorted(set(weights) ^ set(plan)):
+            lacking = "the plan" if differing[0] in weights else "the model"
+            raise InputError(f"table {differing[0]!r} is not in {lacking}; plan again for this model")
+        weighted = hasattr(module, "is_weighted") and module.is_weighted()
+        tables = [table_of(config, weighted) for config in configs]
+        if not isinstance(plan, CollectionPlan):
+            stock = {t.name: table_plan_of(plan[t.name], t.shape, world_size) for t in tables}
+            plan = CollectionPlan(stock, world_size, get_local_size(world_size))
+        optimizers = []
+        output_types = set()
+        for name, weight in weights.items():
+            try:
+                options = fused_options(weight, self.fused_params) | dict(plan[name].fused_params)
+                # An optimizer that was declared for the table itself trains it, as in the unsharded model.
+                is_declared = declared_optimizers(weight) and not plan[name].dense_optimizer_only
+                if plan[name].compute_kernel == "dense" and not is_declared:
+                    optimizers.append(OptimizerSpec(frozen=not weight.requires_grad, external=True))
+                else:
+                    optimizers.append(optimizer_spec(options, frozen=not weight.requires_grad))
+                output_types.add(output_dtype(options))
+            except InputError as error:
+                raise InputError(f"table {name!r}: {error}") from None
+        if len(output_types) > 1:
+            raise InputError("the tables of one collection differ in their output_dtype; give all the same")
+        settings = replace(self._settings, codecs=self._codecs(world_size))
+        blueprint = Blueprint(tables, optimizers, plan, settings, self.exchange_dtype, output_types.pop())
+        return blueprint.checked(world_size)
+
+    def _codecs(self, world_size: int) -> Codecs | None:
+        given = (self.qcomm_codecs_registry or {}).get(self.codecs_key)
+        scale = 1 / world_size if divides_gradients() else 1.0
+        return None if given is None else Codecs(Quantised(given.forward), Quantised(given.backward, scale))
+
+
+class BagSharder(CollectionSharder):
+    sharded_module_type = ShardedBags
+    codecs_key = "POOLED_EMBEDDINGS_ALL_TO_ALL"
+
+
+class SequenceSharder(CollectionSharder):
+    sharded_module_type = ShardedSequences
+    codecs_key = "SEQUENCE_EMBEDDINGS_ALL_TO_ALL"

@@ -1,0 +1,73 @@
+"""A compiled back end runs on an accelerator only after it has given the reference's results there."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from coshard.errors import InputError
+from coshard.workload.table import Table
+from coshard_torch.comm.agreement import together
+from coshard_torch.comm.group import Group
+from coshard_torch.diagnostics.samples import case_like
+from coshard_torch.diagnostics.trial import first_difference, first_line
+from coshard_torch.kernels.choice import KernelName, backend_for
+from coshard_torch.primitives.backend import REFERENCE, Backend
+from coshard_torch.tables.optimizer import OptimizerSpec
+
+
+def checked_backend(
+    group: Group,
+    device: torch.device,
+    kernel: KernelName,
+    tables: Sequence[Table],
+    optimizers: Sequence[OptimizerSpec],
+) -> Backend:
+    """Every rank calls this. If one cannot use the back end, none does, so that replicas round alike."""
+    backend = together(group, lambda: backend_for(device, kernel))
+    if device.type in ("cpu", "meta"):
+        return backend
+    faults = []
+    if backend is not REFERENCE:
+        widths = sorted({table.embedding_dim for table in tables})
+        kinds = {(t.pooling, t.data_type, spec.name): t for t, spec in zip(tables, optimizers, strict=True)}
+        faults = [
+            _fault(backend, device, pooling, data_type, table.weighted, name, (widths[0], widths[-1]))
+            for (pooling, data_type, name), table in kinds.items()
+        ]
+    reports = group.all_gather_data([backend.name, next(filter(None, faults), None)])
+    for rank, (name, fault) in enumerate(reports):
+        if fault or name != backend.name:
+            problem = f"failed its check on rank {rank}: {fault}" if fault else "is not on every rank"
+            message = f"the {name if fault else 'compiled'} back end {problem}"
+            if kernel == "triton":
+                raise InputError(f"{message}; pass kernel='auto'")
+            warnings.warn(
+                f"{message}. The slower reference is used; "
+                "`python -m coshard_torch.selftest` writes a report",
+                stacklevel=2,
+            )
+            return REFERENCE
+    return backend
+
+
+@cache
+def _fault(
+    backend: Backend,
+    device: torch.device,
+    pooling: str,
+    data_type: str,
+    weighted: bool,
+    optimizer: str,
+    widths: tuple[int, int],
+) -> str | None:
+    kind = {"pooling": pooling, "data_type": data_type, "weighted": weighted}
+    table = Table.model_validate({"name": "t", "num_embeddings": 1, "embedding_dim": 1} | kind)
+    spec = OptimizerSpec(optimizer, lr=0.1, eps=1e-3)  # type: ignore[arg-type]
+    try:
+        return first_difference(case_like(table, spec, widths), backend, device)
+    except Exception as error:  # A compiler or a driver may raise anything, and the reference can still run.
+        return first_line(error)

@@ -1,0 +1,198 @@
+"""`route`, lane by lane. A lane's sorted ids take the places of its entries, so lanes never meet."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coshard.schedule.header import Tally
+from coshard.schedule.locator import BAD_ID
+from coshard.schedule.wire import Signal
+from coshard_torch.kernels.numba.kernels import Array, Record, floats, helper, kernel, run, shares_for
+from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
+from coshard_torch.primitives.data import Batch, Lanes, Routed
+
+# Sorting an id takes about as long as copying this many values.
+_VALUES_PER_ID = 16
+
+
+def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
+    found = Tally.of(tally.numpy(), len(lanes.lanes), len(lanes.parts))
+    ids, entries = batch.ids.numpy(), lanes.layers * len(batch.ids)
+    offsets, lengths = np.empty(len(batch.lengths) + 1, np.int64), np.zeros(lanes.sorted_lengths, np.int32)
+    part, vector, rows = np.empty(entries, np.int32), np.empty(entries, np.int32), np.empty(entries, np.int64)
+    weights = np.empty(0 if batch.weights is None else entries, np.float32)
+    if _add_up(batch.lengths.numpy(), len(ids), offsets):
+        shares = shares_for(len(ids) + entries * _VALUES_PER_ID)
+        summaries, tables = (
+            np.zeros(shares, found.summary.dtype),
+            (lanes.lanes.host, found.lanes, found.parts),
+        )
+        run(_check, shares, ids, offsets, *tables, summaries)
+        if lanes.layers:
+            # Memory that a kernel never touches costs nothing, so each share has room for the longest lane.
+            scratch = np.empty((shares, 3, max(COUNTERS, int(found.lanes["ids"].max()))), np.int64)
+            given, made = (ids, floats(batch.weights), offsets), (part, vector, rows, weights, lengths)
+            run(_sort, shares, *given, *tables, lanes.parts.host, lanes.nodes.host, *made, scratch)
+        found.summary[0] = tuple(map(max, zip(*summaries.tolist(), strict=True)))
+    else:
+        found.summary["flags"] = Signal.BAD_LENGTHS
+    as_tensor = torch.from_numpy
+    sorted_weights = None if batch.weights is None else as_tensor(weights)
+    return Routed(
+        batch,
+        as_tensor(offsets),
+        as_tensor(part),
+        as_tensor(vector),
+        as_tensor(rows),
+        sorted_weights,
+        as_tensor(lengths),
+    )
+
+
+@kernel
+def _add_up(lengths: Array, ids: int, offsets: Array) -> bool:
+    """Makes the offsets, and says whether the lengths fit the ids."""
+    total = offsets[0] = 0
+    fits = True
+    for bag in range(len(lengths)):
+        fits &= 0 <= lengths[bag] <= ids
+        total += lengths[bag]
+        offsets[bag + 1] = total
+    return fits and total == ids
+
+
+_BAD_ID_FLAG = int(Signal.BAD_ID)
+
+
+@kernel
+def _check(
+    ids: Array,
+    offsets: Array,
+    lanes: Array,
+    lane_tallies: Array,
+    part_tallies: Array,
+    summaries: Array,
+    share: int,
+    shares: int,
+) -> None:
+    """All that a lane needs if it does not sort."""
+    summary = summaries[share]
+    for number in range(share, len(lanes), shares):
+        lane = lanes[number]
+        edges = offsets[lane.first_bag : lane.first_bag + lane.bags + 1]
+        own = ids[edges[0] : edges[lane.bags]]
+        lane_tallies[number].first_id, lane_tallies[number].ids = edges[0], len(own)
+        # Read as unsigned, a negative id is huge, so one comparison finds both faults.
+        largest, longest = np.uint64(0), 0
+        for index in range(len(own)):
+            largest = max(largest, np.uint64(own[index]))
+        for bag in range(lane.bags * lane.sends_lengths):
+            longest = max(longest, edges[bag + 1] - edges[bag])
+        summary.flags |= _BAD_ID_FLAG * (largest >= np.uint64(lane.rows))
+        summary.longest_bag = max(summary.longest_bag, longest)
+        for counts in part_tallies[lane.first_part : lane.first_part + lane.parts]:
+            counts.lengths = lane.bags * lane.sends_lengths
+            if not lane.sorts:
+                counts.first_id, counts.ids = edges[0], len(own)
+                counts.vectors = lane.bags if lane.sends_lengths else len(own)
+
+
+@kernel
+def _sort(
+    ids: Array,
+    id_weights: Array,
+    offsets: Array,
+    lanes: Array,
+    lane_tallies: Array,
+    part_tallies: Array,
+    parts: Array,
+    nodes: Array,
+    part: Array,
+    vector: Array,
+    rows: Array,
+    weights: Array,
+    lengths: Array,
+    scratch: Array,
+    share: int,
+    shares: int,
+) -> None:
+    located, words, counters = scratch[share, 0], scratch[share, 1], scratch[share, 2]
+    turn = 0
+    for number in range(len(lanes)):
+        lane, first, count = lanes[number], lane_tallies[number].first_id, lane_tallies[number].ids
+        turn += lane.sorts
+        if not lane.sorts or turn % shares != share:
+            continue
+        tallies, entry = part_tallies[lane.first_part :], lane.layer * len(ids) + first
+        own_part, own_vector = part[entry:], vector[entry:]
+        for index in range(count):
+            own_part[index], located[index] = _locate(nodes, lane, ids[first + index])
+            own_vector[index] = -1
+            if own_part[index] >= 0:
+                tallies[own_part[index]].ids += 1
+        for counts in tallies[: lane.parts]:
+            counts.first_id, entry, counts.ids = entry, entry + counts.ids, 0
+
+        # A counting sort, in which each part's count grows again as its ids are placed.
+        shift = bits_of(count)
+        for bag in range(lane.bags):
+            for index in range(
+                offsets[lane.first_bag + bag] - first, offsets[lane.first_bag + bag + 1] - first
+            ):
+                if own_part[index] < 0:
+                    continue
+                counts, starts_vector = tallies[own_part[index]], not lane.merges_repeats
+                position = counts.first_id + counts.ids
+                counts.ids += 1
+                rows[position] = located[index] << shift | index if lane.merges_repeats else located[index]
+                if lane.sends_lengths:
+                    at = lane.first_length + own_part[index] * lane.bags + bag
+                    starts_vector = not lengths[at]
+                    lengths[at] += 1
+                    if len(weights):
+                        weights[position] = id_weights[first + index]
+                own_vector[index] = counts.vectors if starts_vector else -1
+                counts.vectors += starts_vector
+
+        for each in range(lane.parts):
+            counts = tallies[each]
+            if lane.merges_repeats:
+                own_rows, key_bits = rows[counts.first_id :], bits_of(parts[lane.first_part + each].rows)
+                ordered = (
+                    words if sort_words(own_rows, words, counters, counts.ids, shift, key_bits) else own_rows
+                )
+                counts.ids = counts.vectors = _merge_repeats(ordered, counts.ids, shift, own_rows, own_vector)
+            elif lane.sends_lengths and not lane.skips_empty_bags:
+                counts.vectors = lane.bags
+
+
+@helper
+def _locate(nodes: Array, lane: Record, row: int) -> tuple[int, int]:
+    """An id's part, and its row there. `coshard.schedule.locator` explains the step."""
+    if not 0 <= row < lane.rows:
+        return BAD_ID, 0
+    node = nodes[lane.root]
+    while node.last_block:
+        blocks = min(_quotient(row, node.block), node.last_block)
+        rounds = 0 if blocks < node.fanout else _quotient(blocks, node.fanout)
+        row -= (blocks - rounds) * node.block
+        node = nodes[node.first_child + blocks - rounds * node.fanout]
+    return node.part, row
+
+
+@helper
+def _quotient(dividend: int, divisor: int) -> int:
+    """Neither is negative, and unsigned division need not mend the sign."""
+    return np.int64(np.uint64(dividend) // np.uint64(divisor))  # type: ignore[return-value]
+
+
+@helper
+def _merge_repeats(ordered: Array, count: int, shift: int, rows: Array, vector: Array) -> int:
+    """Keeps one of each row of the sorted words, gives each entry its row's number, and counts the rows."""
+    distinct, previous = 0, -1
+    for index in range(count):
+        row, entry = ordered[index] >> shift, ordered[index] & ((1 << shift) - 1)
+        distinct += row != previous
+        rows[distinct - 1] = previous = row
+        vector[entry] = distinct - 1
+    return distinct

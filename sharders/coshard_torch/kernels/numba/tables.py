@@ -1,0 +1,355 @@
+"""`look_up` and `update`, tile by tile. Both wait mostly for memory, so they ask for each row well ahead."""
+
+import numpy as np
+from torch import Tensor
+
+from coshard_torch.kernels.numba.kernels import (
+    Array,
+    Record,
+    floats,
+    helper,
+    kernel,
+    run,
+    share_of,
+    shares_for,
+)
+from coshard_torch.kernels.numba.optimizer import prefetch_state, step_row
+from coshard_torch.kernels.numba.rows import (
+    can_stream,
+    clear_row,
+    prefetch_row,
+    put_row,
+    rows_ahead,
+    stream_row,
+)
+from coshard_torch.kernels.numba.simd import finish_streaming, prefetch
+from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
+from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors
+
+# Shares take turns at the rows of a tile in runs of 2 ** this, so that two seldom write one cache line.
+_RUN_BITS = 4
+# A tile with under this fraction of one share's ids goes to a single share whole.
+_SMALL_TILE = 1 / 8
+_MARKS_AHEAD = 32
+
+
+def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
+    shares = _shares(storage, bags)
+    run(_look_up, shares, floats(storage.weights), *_arrays(storage, bags, replies, vectors))
+
+
+def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
+    shares, own = _shares(storage, bags), storage.shape.replies
+    # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
+    scratch = np.empty(
+        (shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64
+    )
+    sums = np.empty((shares, storage.shape.stacks[0].width + 2**_RUN_BITS), np.float32)
+    run(_update, shares, *_state(storage), *_arrays(storage, bags, replies, gradients), rule, scratch, sums)
+
+
+def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
+    run(_sum_gradients, _shares(storage, bags), sums.numpy(), *_arrays(storage, bags, replies, gradients))
+
+
+def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
+    run(
+        _apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule
+    )
+
+
+def mark(marks: Tensor, rows: Tensor) -> None:
+    _mark(marks.numpy(), rows.numpy())
+
+
+def _shares(storage: Storage, bags: Bags) -> int:
+    own = storage.shape.replies
+    return shares_for(int(bags.id_edges[own.stop] - bags.id_edges[own.start]) * storage.shape.stacks[0].width)
+
+
+def _state(storage: Storage) -> tuple[Array, Array, Array]:
+    return floats(storage.weights), storage.momenta.numpy(), storage.squares.numpy()
+
+
+def _arrays(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> tuple[Array, ...]:
+    given = bags.rows.numpy(), bags.offsets.numpy(), floats(bags.weights)
+    return storage.tiles.host, replies.host, *given, vectors.arena.numpy(), vectors.output.numpy()
+
+
+@kernel
+def _look_up(
+    weights: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    share: int,
+    shares: int,
+) -> None:
+    last = len(rows) - 1
+    for tile in tiles:
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
+        origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies * (own_share >= 0)]:
+            target, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+            stride, streams = reply.stride, can_stream(target, reply.at, reply.stride, width)
+            for vector in share_of(reply.vectors, own_share, own_shares):
+                at, first, stop = reply.at + vector * stride, edges[vector], edges[vector + 1]
+                is_streamed = streams and stop == first + 1
+                if stride != width and not is_streamed:
+                    prefetch_row(target, at + ahead * stride, width)
+                if first == stop:
+                    clear_row(target, at, width)
+                for index in range(first, stop):
+                    source, factor = origin + rows[index] * width, _weight(id_weights, index)
+                    soon_at = origin + rows[min(index + ahead, last)] * width
+                    if is_streamed:
+                        stream_row(target, at, weights, source, width, factor, soon_at)
+                    else:
+                        put_row(target, at, weights, source, width, factor, index > first, weights, soon_at)
+    finish_streaming()
+
+
+@kernel
+def _update(
+    weights: Array,
+    momenta: Array,
+    squares: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    rule: UpdateRule,
+    scratch: Array,
+    all_sums: Array,
+    share: int,
+    shares: int,
+) -> None:
+    """Sorts a tile's ids by row, so that each row is read and written once, and in the order of memory."""
+    words, spare, counters, places = (
+        scratch[share, 0],
+        scratch[share, 1],
+        scratch[share, 2],
+        scratch[share, 3],
+    )
+    sums = all_sums[share]
+    # Plain SGD on fp32 can add each gradient as it comes. Crowded tiles are still summed first, to round
+    # less.
+    is_linear = weights.itemsize == 4 and not (rule.has_squares or rule.l2_decay or rule.weights_kept != 1)
+    for tile in tiles:
+        first, stop = _ids_of(tile, replies, offsets)
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
+        if own_share < 0:
+            continue
+        if is_linear and stop - first <= tile.rows:
+            factor = np.float32(-rule.rate * rule.scale)
+            _add_gradients(
+                weights,
+                tile,
+                replies,
+                rows,
+                offsets,
+                id_weights,
+                arena,
+                output,
+                factor,
+                own_share,
+                own_shares,
+            )
+            continue
+        # An id becomes the word `row << shift | its position`. Its gradient's place has the buffer in bit 0.
+        shift, count, first_row = bits_of(stop - first), 0, tile.first_row
+        for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
+            edges = offsets[reply.first_vector :]
+            for vector in range(reply.vectors):
+                place = (reply.at + vector * reply.stride) << 1 | reply.in_output
+                for index in range(edges[vector], edges[vector + 1]):
+                    words[count], places[index - first] = (
+                        (rows[index] - first_row) << shift | (index - first),
+                        place,
+                    )
+                    count += _is_mine(rows[index], own_share, own_shares)
+        ordered = spare if sort_words(words, spare, counters, count, shift, bits_of(tile.rows)) else words
+
+        origin, width, ahead, low_bits = tile.origin, tile.width, rows_ahead(2 * tile.width), (1 << shift) - 1
+        adds = False
+        for index in range(count):
+            soon = ordered[min(index + ahead, count - 1)]
+            soon_row, place = first_row + (soon >> shift), places[soon & low_bits]
+            soon_at, soon_gradient = origin + soon_row * width, place >> 1
+            coming = output if place & 1 else arena
+            if rule.squares_per_row:
+                prefetch(squares, soon_row)
+
+            word = ordered[index]
+            place, factor = places[word & low_bits], _weight(id_weights, first + (word & low_bits))
+            gradient, gradient_at = output if place & 1 else arena, place >> 1
+            is_last = index + 1 == count or ordered[index + 1] >> shift != word >> shift
+            if is_last and not adds:
+                prefetch_row(coming, soon_gradient, width)
+            else:
+                put_row(sums, 0, gradient, gradient_at, width, factor, adds, coming, soon_gradient)
+                gradient, gradient_at, factor = sums, 0, np.float32(1)
+            if is_last:
+                row = first_row + (word >> shift)
+                at = origin + row * width
+                step_row(
+                    weights,
+                    momenta,
+                    squares,
+                    row,
+                    at,
+                    width,
+                    gradient,
+                    gradient_at,
+                    factor,
+                    rule,
+                    at,
+                    soon_at,
+                )
+            elif soon >> shift != word >> shift:
+                prefetch_state(weights, momenta, squares, soon_at, width, rule)
+            adds = not is_last
+
+
+@kernel
+def _sum_gradients(
+    sums: Array,
+    tiles: Array,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    share: int,
+    shares: int,
+) -> None:
+    for tile in tiles:
+        own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
+        if own_share >= 0:
+            one = np.float32(1)
+            _add_gradients(
+                sums, tile, replies, rows, offsets, id_weights, arena, output, one, own_share, own_shares
+            )
+
+
+@helper
+def _add_gradients(
+    target: Array,
+    tile: Record,
+    replies: Array,
+    rows: Array,
+    offsets: Array,
+    id_weights: Array,
+    arena: Array,
+    output: Array,
+    factor: np.float32,
+    share: int,
+    shares: int,
+) -> None:
+    origin, width, ahead, last = tile.origin, tile.width, rows_ahead(tile.width), len(rows) - 1
+    for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
+        gradient, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+        for vector in range(reply.vectors):
+            at = reply.at + vector * reply.stride
+            prefetch_row(gradient, at + ahead * reply.stride, width)
+            for index in range(edges[vector], edges[vector + 1]):
+                row, soon = rows[index], rows[min(index + ahead, last)]
+                # Another share's row must not be fetched: that would take it out of its own core's cache.
+                soon_at = origin + (soon if _is_mine(soon, share, shares) else row) * width
+                if _is_mine(row, share, shares):
+                    own_factor = factor * _weight(id_weights, index)
+                    put_row(
+                        target, origin + row * width, gradient, at, width, own_factor, True, target, soon_at
+                    )
+                elif _is_mine(soon, share, shares):
+                    prefetch_row(target, soon_at, width)
+
+
+@kernel
+def _apply(
+    weights: Array,
+    momenta: Array,
+    squares: Array,
+    tiles: Array,
+    sums: Array,
+    reads: Array,
+    rule: UpdateRule,
+    share: int,
+    shares: int,
+) -> None:
+    for tile in tiles:
+        for in_tile in share_of(tile.rows, share, shares):
+            row, width = tile.first_row + in_tile, tile.width
+            if not len(reads) or reads[row]:
+                at = tile.origin + row * width
+                step_row(
+                    weights,
+                    momenta,
+                    squares,
+                    row,
+                    at,
+                    width,
+                    sums,
+                    at,
+                    np.float32(1),
+                    rule,
+                    in_tile * width,
+                    at,
+                )
+
+
+@kernel
+def _mark(marks: Array, rows: Array) -> None:
+    last = len(rows) - 1
+    for index, row in enumerate(rows):
+        prefetch(marks, rows[min(index + _MARKS_AHEAD, last)])
+        marks[row] = True
+
+
+@helper
+def _ids_of(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
+    last = replies[tile.first_reply + tile.replies - 1]
+    return offsets[replies[tile.first_reply].first_vector], offsets[last.first_vector + last.vectors]
+
+
+@helper
+def _turn(
+    tiles: Array, tile: Record, replies: Array, offsets: Array, share: int, shares: int
+) -> tuple[int, int]:
+    """Which of how many shares of a tile's work falls to this share of the store. -1 is none of them."""
+    before, size = _work_before(tile, replies, offsets)
+    begin, (end, last_size) = (
+        _work_before(tiles[0], replies, offsets)[0],
+        _work_before(tiles[-1], replies, offsets),
+    )
+    total = end + last_size - begin
+    if size * shares >= _SMALL_TILE * total:
+        return share, shares
+    # Neighbours are alike in width and cost, so runs of them are dealt out in turn.
+    return 0 if int((before - begin) * shares / (_SMALL_TILE * total)) % shares == share else -1, 1
+
+
+@helper
+def _work_before(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
+    """The ids and vectors of all earlier tiles, and then the tile's own."""
+    first, stop = _ids_of(tile, replies, offsets)
+    first_vector, last = replies[tile.first_reply].first_vector, replies[tile.first_reply + tile.replies - 1]
+    return first + first_vector, stop - first + last.first_vector + last.vectors - first_vector
+
+
+@helper
+def _is_mine(row: int, share: int, shares: int) -> bool:
+    return shares == 1 or np.uint32(row >> _RUN_BITS) % np.uint32(shares) == share
+
+
+@helper
+def _weight(id_weights: Array, index: int) -> np.float32:
+    return id_weights[index] if len(id_weights) else np.float32(1)

@@ -1,1 +1,0 @@
-"""Executes schedules of transfers: between any two arrangements of a tensor, state dicts' included."""

@@ -1,0 +1,41 @@
+"""Tensors as plain memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from coshard_torch.primitives.data import allocate
+
+HOST = torch.device("cpu")
+
+
+def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return allocate(prod(shape), dtype, HOST).view(tuple(shape))
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Row by row. It is copied only if it has to be."""
+    if tensor.is_cpu:
+        return tensor.contiguous()
+    return empty_on_host(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the host."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """Unlike values, they equal themselves where there is a NaN."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
+def under_own_storage(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, under a storage that covers nothing else."""
+    first = int(tensor.storage_offset()) * tensor.itemsize
+    storage = tensor.untyped_storage()[first : first + tensor.nbytes]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())

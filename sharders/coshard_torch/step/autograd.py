@@ -1,0 +1,104 @@
+"""Puts an `OutputExchange` into autograd's graph as two nodes, so that the dense model can run between them.
+
+forward    (lookups) ─▶ _Sent ─▶ ... dense model ... ─▶ _Received ─▶ output
+backward   (updates) ◀─ _Sent ◀─ ... dense model ... ◀─ _Received ◀─ its gradient
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coshard.errors import CoshardError
+from coshard_torch.step.engine import Engine
+from coshard_torch.step.ids import ReceivedIds
+from coshard_torch.step.vectors import OutputExchange, Training
+from coshard_torch.upstream.torch import graph_is_retained
+
+
+class PendingOutput:
+    """A lookup whose backward pass updates the tables, if gradients are enabled.
+
+    `external` has, by number, the weights of the tables that take a gradient in place of an update.
+    """
+
+    def __init__(
+        self, engine: Engine, received: ReceivedIds, training: Training, external: Mapping[int, Tensor]
+    ) -> None:
+        is_trained = torch.is_grad_enabled()
+        self.exchange = engine.look_up(received, training if is_trained else None)
+        self._step = _Step(engine, self.exchange, list(external))
+        inputs = engine.anchor, received.asked.batch.weights, *external.values()
+        self._token = _send(self._step, *inputs) if is_trained else None
+
+    def wait(self) -> Tensor:
+        with self._step.lock:
+            if self._token is None:
+                return self.exchange.finish_forward()
+            return _receive(self._step, self._token)
+
+
+class _Step:
+    """What the two nodes share."""
+
+    def __init__(self, engine: Engine, exchange: OutputExchange, external: list[int]) -> None:
+        self.exchange = exchange
+        self.lock = engine.threads.lock
+        self._engine = engine
+        self._external = external
+
+    def start_backward(self, gradient: Tensor) -> None:
+        with self.lock:
+            if not self._engine.is_current(self.exchange.received):
+                # The tables have moved since the lookup. The output's layout has not, so the gradient fits.
+                self.exchange = self._engine.look_up(self.exchange.received, self.exchange.training)
+                self.exchange.finish_forward()
+            self.exchange.start_backward(gradient)
+
+    def finish_backward(self) -> tuple[Tensor | None, ...]:
+        with self.lock, self.exchange.training.around_update():
+            found = self.exchange.finish_backward()
+        return None, found.weights, *map(found.tables.get, self._external)
+
+
+class _Sent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: _Step, anchor: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.step = step
+        return anchor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_step_of(ctx).finish_backward()
+
+
+class _Received(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: _Step, token: Tensor) -> Tensor:
+        ctx.step = step
+        # Detached, it is no view, so the model may change it in place.
+        return step.exchange.finish_forward().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
+        _step_of(ctx).start_backward(gradients[0].detach())
+        return None, gradients[0].new_empty(0)
+
+
+def _step_of(ctx: Any) -> _Step:
+    """A node lets go of the step's ids as autograd lets go of saved tensors."""
+    step: _Step | None = ctx.step
+    if step is None:
+        raise CoshardError(
+            "this lookup's backward pass has run already; to run it twice, pass retain_graph=True"
+        )
+    if not graph_is_retained():
+        ctx.step = None
+    return step
+
+
+_send: Callable[..., Tensor] = _Sent.apply
+_receive: Callable[..., Tensor] = _Received.apply

@@ -1,0 +1,226 @@
+"""The vectors' way back to their readers, and their gradients' way out to the holders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coshard.schedule.channel import Message
+from coshard.schedule.locator import BAD_ID
+from coshard.schedule.wire import Signal
+from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
+from coshard_torch.primitives.indexing import Runs, offsets_of
+from coshard_torch.step.freezing import without_tables
+from coshard_torch.step.ids import ReceivedIds
+from coshard_torch.step.replicas import Replicas
+from coshard_torch.step.weight_gradients import weight_gradients
+from coshard_torch.tables.optimizer import Step
+from coshard_torch.tables.store import Store
+from coshard_torch.tables.table_store import TableStore
+from coshard_torch.transport.codecs import Codec
+from coshard_torch.transport.transport import InFlight
+
+
+class Training(NamedTuple):
+    """The tables are trained with their gradients times `gradient_scale`, except those numbered in
+    `frozen`. The backward pass changes them within `around_update()`.
+    """
+
+    gradient_scale: float = 1.0
+    frozen: frozenset[int] = frozenset()
+    around_update: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+class Gradients(NamedTuple):
+    """What a backward pass hands on: for the ids' weights, and by number for tables with an outside
+    optimizer.
+    """
+
+    weights: Tensor | None
+    tables: dict[int, Tensor]
+
+
+class _UnderWay(NamedTuple):
+    vectors: Vectors
+    in_flight: InFlight | None
+
+
+class OutputExchange:
+    """One step from its lookups on. Making it looks the vectors up, and starts them on their way.
+
+    Each `finish_` method waits for the collective that the call before it started, and frees the arena.
+    `replicas` are given if, and only if, there may be a backward pass.
+    """
+
+    def __init__(
+        self,
+        received: ReceivedIds,
+        table_store: TableStore,
+        training: Training,
+        replicas: Replicas | None,
+    ) -> None:
+        self.received = received
+        self.training = training
+        self._stores = stores = table_store.stores
+        self._progress = table_store.progress
+        self._replicas = replicas
+        self._context = context = received.asked.context
+        self.layout = layout = received.asked.shaped.vector_layout(received.counts)
+        output = allocate(layout.host.output_size, torch.float32, context.device)
+        vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
+        self._memos: dict[Store, object] = {}
+        # Tiles that every rank holds are looked up while the other vectors travel, unless a relay needs them.
+        at_home = [] if layout.relay else [store for store in stores if store.shape.key.copies == "all"]
+        self._look_up([store for store in stores if store not in at_home], vectors)
+        if layout.relay:
+            _wait(self._start(vectors, layout.relay[0], context.codecs.forward))
+            context.backend.assemble(vectors.arena, vectors.arena, layout.relay[1])
+        self._under_way: _UnderWay | None = _UnderWay(
+            vectors, self._start(vectors, layout.host.message, context.codecs.forward)
+        )
+        self._look_up(at_home, vectors)
+        self._scales = self._reciprocal_lengths() if context.has_means else None
+        self._forward_arena = vectors.arena if replicas and Signal.LEARNS_WEIGHTS in received.flags else None
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """`[id, dim]` for sequences, feature after feature, and `[sample, all dims]` for bags.
+
+        If features differ in their numbers of bags it is flat, with each one's `[bag, dim]` in turn.
+        """
+        layout = self.layout.host
+        dims = self._context.vector_layouts.dims
+        if not self._context.pooled:
+            return int(layout.heights.sum()), int(dims[0])
+        return (
+            (int(layout.heights[0]), int(dims.sum()))
+            if self.received.asked.shaped.side_by_side
+            else (layout.output_size,)
+        )
+
+    def finish_forward(self) -> Tensor:
+        vectors, in_flight = self._take_under_way()
+        _wait(in_flight)
+        if len(self.layout.output.pieces):
+            self._context.backend.assemble(*vectors, self.layout.output, self.received.routed, self._scales)
+        return vectors.output.view(self.output_shape)
+
+    def start_backward(self, gradient: Tensor) -> None:
+        """Takes the output's gradient. It travels unscaled, or small values would vanish in fp16."""
+        context = self._context
+        if len(self.training.frozen) == len(context.tables) and self._forward_arena is None:
+            return
+        gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
+        if len(self.layout.output.pieces):
+            context.backend.scatter(*gradients, self.layout.output, self.received.routed, self._scales)
+        in_flight = self._start(gradients, self.layout.host.message.reversed(), context.codecs.backward)
+        self._under_way = _UnderWay(gradients, in_flight)
+
+    def finish_backward(self) -> Gradients:
+        """Updates the tables. Replicas' gradients are summed while the other stores are at work."""
+        if self._under_way is None or self._replicas is None:
+            return Gradients(None, {})
+        gradients, in_flight = self._take_under_way()
+        context = self._context
+        layout = self.layout
+        bags = self.received.bags
+        replies = layout.replies
+        frozen = self.training.frozen
+        if frozen and any(frozen & store.shape.tables for store in (*self._memos, *self._replicas.stores)):
+            bags, replies = without_tables(frozen, context.routing, bags, replies)
+            self._memos = dict.fromkeys(self._memos)
+        # Tiles that every rank holds have their gradients at hand already, unless a relay has them.
+        is_early = not (layout.relay or context.routing.collectives.sum_over_groups)
+        sums = self._replicas.start_summing(bags, replies, gradients) if is_early else None
+        _wait(in_flight)
+        if layout.relay:
+            context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
+            _wait(self._start(gradients, layout.relay[0].reversed(), context.codecs.backward))
+        sums = sums or self._replicas.start_summing(bags, replies, gradients)
+        of_weights = None
+        if self._forward_arena is not None:
+            of_weights = weight_gradients(self.received, layout, self._stores, self._forward_arena, gradients)
+        for store, memo in self._memos.items():
+            self._update(store, bags, replies, gradients, memo)
+        # A memo serves once, and a graph that was retained may be run again.
+        self._memos = dict.fromkeys(self._memos)
+        of_tables = sums.apply(self._next_steps)
+        self._progress.count_step(frozen)
+        return Gradients(of_weights, of_tables)
+
+    def _take_under_way(self) -> _UnderWay:
+        under_way = self._under_way
+        assert under_way is not None
+        self._under_way = None
+        return under_way
+
+    def _look_up(self, stores: Sequence[Store], vectors: Vectors) -> None:
+        for store in stores:
+            learns = bool(self._replicas) and not (
+                store.sums_gradients or store.shape.tables <= self.training.frozen
+            )
+            expected = next(iter(self._next_steps(store))) if learns else None
+            memo = store.look_up(self.received.bags, self.layout.replies, vectors, expected)
+            if learns:
+                self._memos[store] = memo
+
+    def _update(self, store: Store, bags: Bags, replies: Records, gradients: Vectors, memo: object) -> None:
+        steps = self._next_steps(store)
+        for step, tables in steps.items():
+            if len(steps) == 1:
+                store.update(bags, replies, gradients, step, memo)
+            else:
+                requests = without_tables(store.shape.tables - tables, self._context.routing, bags, replies)
+                store.update(*requests, gradients, step, None)
+        store.mark(bags, self._context.backend)
+
+    def _next_steps(self, store: Store) -> dict[Step, frozenset[int]]:
+        return self._progress.next_steps(store, self.training.frozen, self.training.gradient_scale)
+
+    def _new_vectors(self, output: Tensor) -> Vectors:
+        return Vectors(self._context.transport.buffer(self.layout.host.arena_size, output.dtype), output)
+
+    def _start(self, vectors: Vectors, message: Message, codec: Codec | None) -> InFlight | None:
+        context = self._context
+        return (
+            context.transport.start(vectors.arena, message, codec)
+            if context.routing.collectives.lookups
+            else None
+        )
+
+    def _clipped(self, gradient: Tensor) -> Tensor:
+        """As in fbgemm, it is each value of the output's gradient that is clipped, once it is scaled."""
+        if (limits := self._context.gradient_limits) is None:
+            return gradient
+        limits = (limits / self.training.gradient_scale).astype(np.float32)
+        dims = self._context.vector_layouts.dims
+        if limits.min() == limits.max():
+            return gradient.clamp(-float(limits[0]), float(limits[0]))
+        sizes = dims if self.received.asked.shaped.side_by_side else dims * self.layout.host.heights
+        bounds = Runs(sizes, gradient.device).repeat(limits)
+        return (
+            gradient.view(-1, max(len(bounds), 1)).clamp(-bounds, bounds).view(-1)
+            if len(gradient)
+            else gradient
+        )
+
+    def _reciprocal_lengths(self) -> Tensor:
+        """Holders only ever sum. The reader, which knows a bag's whole length, divides for a mean."""
+        routed = self.received.routed
+        lengths = routed.batch.lengths
+        if self._context.drops_bad_ids:
+            layers = torch.arange(self.received.asked.shaped.lanes.layers, device=lengths.device) * len(
+                routed.batch.ids
+            )
+            lengths = offsets_of(routed.part != BAD_ID)[layers.unsqueeze(1) + routed.offsets].diff().flatten()
+        return lengths.float().clamp(min=1).reciprocal_()
+
+
+def _wait(in_flight: InFlight | None) -> None:
+    if in_flight:
+        in_flight.wait()

@@ -3,7 +3,7 @@
 memory     the peak that each adds, on every kind of layout
 time       beside stock sharders with `torch.distributed.checkpoint`, and the stall of `wait=False`
 increment  the bytes of an incremental save after 1% of the rows were trained
-tracking   the step of the shrunken models, with and without marking the rows that it updates
+tracking   the step of the shrunken models, and the share of it that marking its rows takes
 """
 
 import argparse
@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -29,6 +30,7 @@ from coshard import Mesh, Replicate, Shard
 from coshard.placement.layout import Layout, Region
 from coshard_torch import comm, load_checkpoint, save_checkpoint
 from coshard_torch.commands.job import quiet_torchrec
+from coshard_torch.tables.store import Store
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 
 WIDTH = 64
@@ -182,21 +184,26 @@ def tracking(args, group, folder):
 
 
 def share_of_marking(workload, group, folder):
-    """One model takes turns with and without its marks, so that both use the same memory."""
+    """It is timed within the step, since a few percent would be lost in the noise between two runs."""
     step = Step(coshard.make_plan(workload, coshard.Topology(2, "cpu")), group, Inputs(workload, group))
     save_checkpoint(folder / "tracked", step.model, incremental=True)
     remove(folder / "tracked", group)
-    stores = [store for each in step.model.module.children() for store in each.engine.table_store.stores]
-    marks = [store.marks for store in stores]
+    mark = Store.mark
+    spent = []
 
-    def timed(chosen):
-        for store, own in zip(stores, chosen, strict=True):
-            store.marks = own
-        return step.timed(8, warm_up=1)
+    def timed_mark(*arguments):
+        began = time.perf_counter()
+        mark(*arguments)
+        spent.append(time.perf_counter() - began)
 
-    added = [timed(marks) / timed([None] * len(stores)) - 1 for _ in range(25)]
-    low, middle, high = statistics.quantiles(added, n=4)
-    return f"{middle:+.1%} (quartiles {low:+.1%} and {high:+.1%})"
+    shares = []
+    with mock.patch.object(Store, "mark", timed_mark):
+        for _ in range(2 + 4 * REPEATS):
+            spent.clear()
+            whole = step.timed(1) / 1000
+            marking = max(group.all_gather_data(sum(spent)))
+            shares.append(100 * marking / (whole - marking))
+    return f"{spread(shares[2:])} %"
 
 
 def seconds(action, group):

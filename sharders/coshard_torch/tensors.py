@@ -23,7 +23,7 @@ from coshard.placement.rule import local_ranges
 from coshard.schedule.transfers import BATCH_BYTES, tensor_blocks
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import world
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
 from coshard_torch.transport.choice import transport_for
 
@@ -101,7 +101,7 @@ def _filled(
 ) -> PlacedTensor:
     local = like.new_zeros(_local_shape(shape, mesh, placements, group))
     placed = PlacedTensor(local, shape, mesh, tuple(placements), group)
-    move([(source, placed._spread(terms=False))], transport_for(group), chunk_bytes)
+    Mover(transport_for(group), chunk_bytes).move([(source, placed._spread(terms=False))])
     return placed
 
 

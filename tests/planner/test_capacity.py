@@ -19,6 +19,7 @@ from coshard.report.blocks import for_terminal
 from coshard.report.page import render_page
 from coshard.report.views import diff_view, plan_view
 from coshard.review.explain import explain
+from coshard.schedule.transfers import STAGING_BYTES
 from coshard.topology.files import TopologyFile
 from tests.support.layouts import layout, plan_of
 from tests.support.recorded import WORKLOADS
@@ -178,3 +179,13 @@ def test_a_table_larger_than_a_device_may_be_quicker_in_host_memory():
     workload = Workload(batch_size=4096, optimizer="rowwise_adagrad", tables=[table("a", 15 * 10**8)])
     plan = make_plan(workload, Cluster([Topology(8, "cuda")] * 8), hardware="h100", target="torchrec")
     assert plan.layouts["a"].regions[0].host_cache is not None
+
+
+def test_a_plan_leaves_room_for_saving_and_resharding():
+    workload = Workload(
+        batch_size=1, reserve=0, tables=[table("a", 2**25)], constraints=[{"tables": "*", "memory": "device"}]
+    )
+    needed = int(make_plan(workload, Topology(1, "cuda")).estimate.device_bytes.max())
+    assert make_plan(workload, Topology(1, "cuda", hbm_cap=needed + STAGING_BYTES + 1)).fits
+    with pytest.raises(NoPlanError, match="use devices of"):
+        make_plan(workload, Topology(1, "cuda", hbm_cap=needed + STAGING_BYTES // 2))

@@ -46,6 +46,7 @@ def test_the_comparison_notices_a_primitive_that_is_wrong(name):
             "scatter": lambda: arguments[0],
             "update": lambda: arguments[0].weights,
             "apply": lambda: arguments[0].weights,
+            "mark": lambda: arguments[0].view(torch.uint8).zero_(),
         }.get(name, lambda: arguments[-1][:1])()
         spoilt += 1
         return returned

@@ -92,6 +92,13 @@ def test_a_job_that_has_not_resumed_from_a_folder_may_not_save_into_it(tmp_path,
     assert steps_in(tmp_path) == [90, 100]
 
 
+def test_another_model_of_the_same_process_may_not_save_into_the_folder(tmp_path):
+    save_checkpoint(tmp_path, with_top(), step=1000)
+    with pytest.raises(InputError, match="it has the checkpoints of another model"):
+        save_checkpoint(tmp_path, Model(shapes={"other": (4, 4)}), keep=1)
+    assert steps_in(tmp_path) == [1000]
+
+
 def dies_while_saving(group, folder):
     model = with_top()
     load_checkpoint(folder, model)

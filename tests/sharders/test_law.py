@@ -6,6 +6,7 @@ Its twin is one unsharded run. Every life plays the earlier lives' actions to th
 
 import random
 import warnings
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ import coshard_torch
 from coshard import Replicate, Shard
 from coshard_torch.serving.exporting import export_checkpoint
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
+from tests.support.batches import use_small_batches
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import ANY_BANDS
 from tests.support.ranks import run_ranks
@@ -55,9 +57,11 @@ ACTIONS = [
     "write_into_old_shards",
     "reshard",
     "roll_back",
+    "save",
+    "save_twice_and_load",
     "export",
 ]
-ACTIONS_IN_A_LIFE = 8
+ACTIONS_IN_A_LIFE = 9
 
 
 class Job:
@@ -123,8 +127,10 @@ class Job:
         value = self.net.sparse.state_dict()[f"embedding_bags.{name}.weight"]
         return [each.tensor for each in value.local_shards()] if hasattr(value, "local_shards") else [value]
 
-    def save(self):
-        return coshard_torch.save_checkpoint(self.folder, self.saved_part, self.dense, stateful=self.stateful)
+    def save(self, options):
+        return coshard_torch.save_checkpoint(
+            self.folder, self.saved_part, self.dense, stateful=self.stateful, **options
+        )
 
     def load(self, grow=False):
         coshard_torch.load_checkpoint(
@@ -144,6 +150,10 @@ class Job:
             each.full_tensor() if hasattr(each, "full_tensor") else each for each in self.net.top.parameters()
         ]
         assert_same(dense, list(twin.net.top.parameters()))
+
+
+def path_of(saved):
+    return saved.result() if isinstance(saved, Future) else saved
 
 
 def assert_same(found, expected):
@@ -181,9 +191,21 @@ class Script:
         for action in ["train", *rng.choices(ACTIONS, k=ACTIONS_IN_A_LIFE)]:
             self.done.append(action)
             getattr(self, action)()
+        saved = self.save()
         if group:
-            self.job.save()
             self.job.assert_equals(self.twin)
+            path_of(saved)
+
+    def save(self):
+        """What comes next may run while it is written."""
+        options = {"wait": self.rng.random() < 0.5, "incremental": self.rng.random() < 0.7}
+        return self.job and self.job.save(options)
+
+    def save_twice_and_load(self):
+        """With no more than a step between two saves, an incremental one goes by the step's marks."""
+        self.save()
+        self.train()
+        self.roll_back()
 
     def train(self):
         for each in self._both():
@@ -242,8 +264,8 @@ class Script:
 
     def roll_back(self):
         """To a checkpoint of another plan, in a job that has trained on since."""
+        self.save()
         if self.job:
-            self.job.save()
             self.job.scale_rates(3)
             self.job.train()
         self.reshard()
@@ -251,8 +273,9 @@ class Script:
             self.job.load()
 
     def export(self):
+        saved = self.save()
         if self.job:
-            checkpoint = self.job.save()
+            checkpoint = path_of(saved)
             output = checkpoint.parent.with_name(
                 f"{checkpoint.parent.name} {len(self.done)} {self.job.group.rank}"
             )
@@ -295,6 +318,7 @@ class Script:
 
 def last_life(group, optimizer, seeds, world_sizes, folder):
     warnings.simplefilter("ignore")
+    use_small_batches(2**18)
     for seed in seeds:
         script = Script(seed, optimizer)
         try:

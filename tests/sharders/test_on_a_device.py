@@ -32,6 +32,7 @@ from coshard_torch.kernels import choice
 from coshard_torch.primitives.backend import REFERENCE
 from coshard_torch.primitives.routing import locate
 from tests.support import standin
+from tests.support.batches import use_small_batches
 from tests.support.devices import needs_interpreter
 from tests.support.layouts import layout, plan_of, random_layout, random_plan
 from tests.support.models import TABLES, Model, assert_same_weights, bags_of, loss_of, sharded, train
@@ -140,14 +141,20 @@ def reshard_save_and_resume(group, folder):
     reference, rng = Model(optimizer=torch.optim.Adagrad, eps=1e-3), random.Random(0)
     model = build([layout([0]), INTERLEAVED])
     train(model, group, [0])
+    use_small_batches(512)
     coshard_torch.reshard(model, plan_of(TABLES, [random_layout(rng, table, 2) for table in TABLES], 2))
-    train(model, group, [1])
-    coshard_torch.save_checkpoint(folder, model)
+    with standin.counting() as unmarked:
+        train(model, group, [1])
+    coshard_torch.save_checkpoint(folder, model, incremental=True)
+    with standin.counting() as marked:
+        train(model, group, [1])
+    assert marked.waits == unmarked.waits
+    coshard_torch.save_checkpoint(folder, model, incremental=True, wait=False)
     # Each rank lacks one of the tables.
     model = build([layout([1]), layout([0])])
     coshard_torch.load_checkpoint(folder, model)
     train(model, group, [2])
-    train(reference, None, range(3))
+    train(reference, None, [0, 1, 1, 2])
     assert_same_weights(model, reference, group)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import (
@@ -17,12 +18,16 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
+from torchrec.optim import CombinedOptimizer
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import coshard_torch
 from coshard import InputError, Shard
 from coshard_torch import load_checkpoint, save_checkpoint
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.commands import on_ranks
+from tests.support.habits import TABLES as TALL
+from tests.support.habits import Net, batch, shard
 from tests.support.layouts import layout, plan_of
 from tests.support.models import TABLES, Model, sharded, train, under_stock_sharders, whole
 from tests.support.ranks import run_ranks
@@ -302,3 +307,98 @@ def test_a_managed_table_comes_with_its_map_or_is_refused(tmp_path):
         load_checkpoint(tmp_path / "saved", plain, tables="m")
     done = on_ranks(1, "coshard_torch.export", tmp_path / "saved", "-o", tmp_path / "out")
     assert "managed-collision map that is right only on the 2 ranks" in done.stderr
+
+
+def with_first_layer(width):
+    model = Model(optimizer=torch.optim.Adagrad, shapes=dict.fromkeys("bc"[: width // 16], (9, 16)))
+    model.top = nn.Sequential(nn.Linear(width, 4), nn.Linear(4, 1))
+    return model, torch.optim.Adam(model.top.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("skip", ["top.0", ["top.0.*"], ["*0.weight", "top.0.bias"]])
+def test_a_layer_that_has_widened_is_left_as_it_is(tmp_path, skip):
+    old, old_optimizer = with_first_layer(16)
+    old.top(torch.ones(16)).backward()
+    old_optimizer.step()
+    old_optimizer.param_groups[0]["lr"] = 0.01
+    save_checkpoint(tmp_path, old, old_optimizer)
+    new, optimizer = with_first_layer(32)
+    with pytest.raises(InputError, match=r"top\.0\.weight has the shape .*name it in skip"):
+        load_checkpoint(tmp_path, new, optimizer, grow=True)
+    with pytest.raises(InputError, match=r"skip has 'top\.7', which is in neither"):
+        load_checkpoint(tmp_path, new, optimizer, grow=True, skip="top.7")
+    with pytest.warns(UserWarning, match="is new, and keeps its first values"):
+        load_checkpoint(tmp_path, new, optimizer, grow=True, skip=skip)
+    torch.testing.assert_close(new.top[0].state_dict(), with_first_layer(32)[0].top[0].state_dict())
+    torch.testing.assert_close(new.top[1].state_dict(), old.top[1].state_dict())
+    assert (set(optimizer.state), rates(optimizer)) == (set(new.top[1].parameters()), [0.01])
+
+
+class Tempered(Net):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.norm = nn.BatchNorm1d(2)
+
+    def forward(self, batch):
+        return self.norm(self.top(self.sparse(batch.features).values())).sin().mean()
+
+
+def interrupted_twice(group, folder):
+    """With all that lies apart from the model's parameters, and differs from rank to rank or lags."""
+    by_rows = layout([0, 1], Shard(0))
+
+    def start(sharding):
+        model = sharding()
+        temperature = nn.Parameter(torch.ones(()))
+        dense = ZeroRedundancyOptimizer(model.module.top.parameters(), torch.optim.Adam, lr=0.05)
+        optimizers = [dense, torch.optim.Adam([temperature], lr=0.05), model.fused_optimizer]
+        return model, temperature, optimizers, lr_scheduler.ExponentialLR(model.fused_optimizer, 0.7)
+
+    def train_on(job, steps):
+        model, temperature, optimizers, scheduler = job
+        for step in steps:
+            model.zero_grad()
+            temperature.grad = None
+            (temperature * model(batch(group, step))).backward()
+            temperature.grad = group.all_reduce(temperature.grad)
+            for each in (*optimizers, scheduler):
+                each.step()
+        table = whole(model.state_dict()["sparse.embedding_bags.a.weight"], group)
+        return [table, temperature, *model.module.top.parameters(), *model.module.norm.buffers()]
+
+    for name, sharding in {
+        "fp16": lambda: shard(Tempered(config={"data_type": DataType.FP16}), by_rows, group),
+        "stock": lambda: under_stock_sharders(Tempered(), plan_of(TALL, [by_rows] * 2, 2, target="torchrec")),
+    }.items():
+        expected = train_on(start(sharding), range(6))
+        for steps in (range(2), range(2, 4), range(4, 6)):
+            job = model, _, optimizers, scheduler = start(sharding)
+            load_checkpoint(folder / name, model, optimizers, stateful={"schedule": scheduler})
+            found = train_on(job, steps)
+            save_checkpoint(folder / name, model, optimizers, stateful={"schedule": scheduler})
+        torch.testing.assert_close(
+            found, expected, atol=0, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def test_a_job_that_is_interrupted_twice_ends_with_the_very_same_bits(tmp_path):
+    run_ranks(2, interrupted_twice, tmp_path)
+
+
+def warmed_up_under_other_sharders(group, folder):
+    def warmed_up(model):
+        stages = [WarmupStage(WarmupPolicy.LINEAR, 10, 0.1)]
+        return model, WarmupOptimizer(CombinedOptimizer([model.fused_optimizer]), stages, lr=0.1)
+
+    plan = plan_of(TABLES, [layout([0, 1], Shard(0)), layout([1])], 2, target="torchrec")
+    stock, saved = warmed_up(under_stock_sharders(Model(optimizer=torch.optim.SGD), plan))
+    for _ in range(3):
+        saved.step()
+    save_checkpoint(folder, stock, saved)
+    ours, loaded = warmed_up(sharded(Model(optimizer=torch.optim.SGD), [layout([0])] * 2, group))
+    load_checkpoint(folder, ours, loaded)
+    assert rates(loaded) == pytest.approx(rates(saved)[:1])
+
+
+def test_a_warm_up_resumes_under_other_sharders(tmp_path):
+    run_ranks(2, warmed_up_under_other_sharders, tmp_path)

@@ -15,7 +15,7 @@ from torchrec.distributed.types import ShardingPlan
 
 import coshard_torch
 from coshard_torch.commands.model import take_step
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.sharded_tensors import from_state_value
 from coshard_torch.transport.choice import transport_for
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
@@ -108,7 +108,7 @@ def whole(value, group):
     if not hasattr(value, "local_shards"):
         return value.detach().to("cpu", copy=True)
     result = torch.zeros(value.size(), dtype=value.dtype)
-    move([(from_state_value(value, group), from_state_value(result, group))], transport_for(group))
+    Mover(transport_for(group)).move([(from_state_value(value, group), from_state_value(result, group))])
     return result
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.placement.kinds import kind_of, rank_runs
@@ -48,6 +50,8 @@ def assumptions(plan: Plan) -> Iterator[str]:
         else "no time for the dense model (dense_ms)"
     )
     yield f"{workload.reserve:.0%} of each device kept for the dense model"
+    if staging := np.max(plan.staging_bytes(machine.capacity(workload.reserve)[:, 0])):
+        yield f"{format_bytes(staging)} of each device kept for saving, loading and resharding"
     if workload.inference:
         yield "inference, so no optimizer state and no backward pass"
     yield "no pipeline" if workload.pipeline == "none" else f"the {workload.pipeline} pipeline"

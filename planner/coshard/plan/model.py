@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from coshard.arrays import Floats, significant
 from coshard.cost.links import traffic_matrix
 from coshard.cost.loads import COST_MODEL_REVISION
@@ -20,6 +22,7 @@ from coshard.placement.layout import Layout
 from coshard.plan.estimate import CostModel, Estimate
 from coshard.plan.file import format_plan, parse_plan
 from coshard.plan.layout_data import layout_to_data
+from coshard.schedule.transfers import STAGING_BYTES
 from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.targets import target_named, target_of
 from coshard.targets.base import Target
@@ -44,6 +47,7 @@ class Plan:
     exchange_dtype: ExchangeDtype = "fp32"
     mix_types: bool = False
     known_bound_ms: float | None = None
+    counts_staging: bool = True
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -115,7 +119,16 @@ class Plan:
     @property
     def capacity(self) -> Floats:
         """`[rank, (device, host)]`: the bytes that tables may use, with each rank's share of its host's."""
-        return self.machine.capacity(self.workload.reserve)
+        capacity = self.machine.capacity(self.workload.reserve)
+        capacity[:, 0] -= self.staging_bytes(capacity[:, 0])
+        return capacity
+
+    def staging_bytes(self, room: Any) -> Any:
+        """What a device keeps free for saving, loading and resharding, of the `room` beside its reserve."""
+        if self.runner.is_stock or self.workload.inference or not self.counts_staging:
+            return 0
+        # Only a small device reaches the second limit, and it might otherwise have no room for any table.
+        return np.minimum(STAGING_BYTES, room // 100)
 
     @property
     def room(self) -> Room:

@@ -37,8 +37,21 @@ def draft(workload: Workload, machine: Machine, target: TargetName, mix_types: b
 
 
 def attempt(blank: Plan, progress: Progress = quiet, until_it_fits: bool = False) -> Attempt:
-    """Fills in a draft's layouts."""
-    plans, bound_ms = [], np.inf
+    """Fills in a draft's layouts.
+
+    Any change of room sends the search another way, and most plans leave the room for staging free anyway.
+    So that room is taken from the search only if its plan would use it.
+    """
+    found = _attempt(replace(blank, counts_staging=False), progress, until_it_fits)
+    plan = replace(found.plan, counts_staging=True)
+    if plan.fits or not found.fits:
+        return found._replace(plan=plan)
+    return _attempt(blank, progress, until_it_fits)
+
+
+def _attempt(blank: Plan, progress: Progress, until_it_fits: bool) -> Attempt:
+    plans = []
+    bound_ms = np.inf
     progress("pricing candidates")
     for space, keep in spaces(blank):
         solution = solve(space.problem, progress, until_it_fits)

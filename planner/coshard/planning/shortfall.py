@@ -93,6 +93,7 @@ def _changes(plan: Plan) -> Iterator[tuple[str, Plan]]:
     if lack.device.any():
         # A little is added, so that the search need not find the one packing that is this tight.
         needed = 1.01 * float(plan.estimate.device_bytes.max())
+        needed += plan.staging_bytes(1.02 * needed)
         size = ceil(needed / (1 - workload.reserve) / _MIB) * _MIB
         larger = machine.model_copy(update={"ddr_cap" if machine.on_cpu else "hbm_cap": (size,)})
         yield f"use devices of {size // _MIB:,} MiB ({format_bytes(size)})", replace(plan, machine=larger)

@@ -18,10 +18,12 @@ from coshard.placement.rule import local_ranges
 from coshard.workload.table import Table
 
 # Rows move between ranks, and to and from files, in batches of this size.
-BATCH_BYTES = 32 * 1024**2
-# A batch being read or written, its messages out and in, and one that is being gathered or converted.
-STAGING_BYTES = 4 * BATCH_BYTES
-_INDEX_BYTES = 32
+BATCH_BYTES = 16 * 1024**2
+# The most that moving them takes on a device: a batch, its messages out and in, and the copies and indices
+# that are made on the way.
+STAGING_BYTES = 8 * BATCH_BYTES
+# A narrow row needs more for its id and its position than for its values.
+_LEAST_ROW_BYTES = 32
 
 
 class Block(NamedTuple):
@@ -72,18 +74,13 @@ class Transfer:
         )
 
 
-def row_cost(row_bytes: int) -> int:
-    """What a row counts for in a batch. A narrow one needs more for its indices than for its values."""
-    return max(row_bytes, _INDEX_BYTES)
-
-
 def slabs(rows: range, row_bytes: int, batch_bytes: int = BATCH_BYTES) -> Iterator[range]:
     """The rows, as many at a time as fit in a batch.
 
     >>> list(slabs(range(10, 15), row_bytes=400, batch_bytes=1000))
     [range(10, 12), range(12, 14), range(14, 15)]
     """
-    at_once = max(1, batch_bytes // row_cost(row_bytes))
+    at_once = max(1, batch_bytes // max(row_bytes, _LEAST_ROW_BYTES))
     return (rows[first : first + at_once] for first in range(0, len(rows), at_once))
 
 

@@ -16,7 +16,7 @@ from coshard.errors import InputError
 from coshard.schedule.transfers import Block
 from coshard.schedule.wire import Signal
 from coshard_torch.adapter.lent import Lent
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
 from coshard_torch.step.ids import NO_FLAGS, ReceivedIds
 from coshard_torch.tables.table_store import TableStore
@@ -71,7 +71,7 @@ class Copies:
         for table in chosen:
             self._store.open_for_writing(table)
         tensors = [each for table in chosen for each in self._store.tensors[table]]
-        move(list(_from_first_copies(tensors)), self._store.transport)
+        Mover(self._store.transport).move(list(_from_first_copies(tensors)))
         for table in chosen:
             for kind in range(len(self._store.tensors[table])):
                 self.note_equal(table, kind)

@@ -18,7 +18,7 @@ from coshard.schedule.transfers import Block
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.devices import available_host_memory
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
 from coshard_torch.tables.initial import fill_normal, fill_uniform
 from coshard_torch.tables.table_store import TableStore
@@ -44,7 +44,7 @@ def initialize(
         if weight.is_meta:
             draw(store, number, config, path, seed)
         else:
-            move([(Spread.whole(weight.detach(), everyone), store.weights(number))], store.transport)
+            Mover(store.transport).move([(Spread.whole(weight.detach(), everyone), store.weights(number))])
     # Each rank built its own unsharded model, and copies have to start alike.
     state_dicts.copies.equalise(number for number, weight in enumerate(weights) if not weight.is_meta)
 
@@ -66,7 +66,7 @@ def draw(store: TableStore, table: int, config: Any, path: str, seed: int) -> No
         group, lambda: {} if group.rank else {0: _drawn_whole(config, weights.dtype, name, seed)}
     )
     everything = Block(([range(config.num_embeddings)], [range(config.embedding_dim)]), (0,))
-    move([(replace(weights, blocks=[everything], local=whole), weights)], store.transport)
+    Mover(store.transport).move([(replace(weights, blocks=[everything], local=whole), weights)])
 
 
 def _fill_by_position(config: Any) -> Callable[..., None] | None:

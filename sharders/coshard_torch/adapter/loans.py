@@ -15,7 +15,7 @@ from typing import Any
 from coshard.errors import InputError
 from coshard_torch.adapter.lent import Lent
 from coshard_torch.comm.agreement import common_name
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.sharded_tensors import shard_metadata, to_state_value, viewable_blocks
 from coshard_torch.state.spread import Spread
 from coshard_torch.tables.table_store import TableStore
@@ -105,7 +105,7 @@ class Loans:
 
     def _copy(self, table: int, source: Spread, target: Spread) -> None:
         self._store.open_for_writing(table)
-        move([(source, target)], self._store.transport)
+        Mover(self._store.transport).move([(source, target)])
 
     def _on_any_rank(self, own: list[bool]) -> list[bool]:
         return [any(each) for each in zip(*self._group.all_gather_data(own), strict=True)]

@@ -13,7 +13,7 @@ from coshard_torch.adapter.aliases import Aliases
 from coshard_torch.adapter.copies import Copies
 from coshard_torch.adapter.dtensors import as_dtensor, from_dtensor
 from coshard_torch.adapter.loans import Loans
-from coshard_torch.state.mover import move
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.sharded_tensors import as_per_row, from_state_value, is_viewable, to_state_value
 from coshard_torch.state.spread import Spread
 from coshard_torch.step.ids import ReceivedIds
@@ -68,7 +68,7 @@ class StateDicts:
             except InputError as error:
                 raise InputError(f"table {self._name(table)!r}: {error}") from None
             self.table_store.open_for_writing(table)
-            move([(source, target)], self.table_store.transport)
+            Mover(self.table_store.transport).move([(source, target)])
         self.loans.refresh(target)
         self.copies.note_equal(table, kind)
 

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as described
 
+from coshard_torch.checkpoint.checksums import crc_of_both
 from coshard_torch.checkpoint.keys import change_keys
 from coshard_torch.checkpoint.manifest import FileRecord
 from coshard_torch.checkpoint.spreads import type_name
 from coshard_torch.checkpoint.unpickling import TORCH_METADATA
 from coshard_torch.state.batches import RowBatch
 from coshard_torch.state.memory import on_host, under_own_storage
-from coshard_torch.upstream.checkpoint_files import Place
+from coshard_torch.upstream.checkpoint_files import Place, stated_checksum
 
-# Checksummed and written in pieces that stay in the CPU's cache.
-_PIECE_BYTES = 2**20
+# From this size on, it pays to take the checksum of a tensor's values from its archive.
+_LARGE_BYTES = 2**20
 
 
 class Written(NamedTuple):
@@ -48,6 +49,9 @@ class RankFile:
         self._file = path.open("wb", buffering=0)
         self._size = 0
         self._checksum = 0
+        # Values that were written last, and are not yet in the checksum. They lie in the caller's tensor.
+        self._unchecked: memoryview | None = None
+        self._values_bytes = 0
         self._failure: OSError | None = None
 
     def add_batch(self, key: str, batch: RowBatch) -> None:
@@ -59,9 +63,15 @@ class RankFile:
 
     def add_tensor(self, key: str, values: Tensor, corner: Sequence[int]) -> None:
         start = self._size
+        values = on_host(values)
         # torch writes all of a tensor's storage, and a view's is the whole table.
-        is_plain = type(values := on_host(values)) is Tensor and not values.is_quantized
-        torch.save(under_own_storage(values) if is_plain else values.clone(), self)  # type: ignore[arg-type]
+        values = (
+            under_own_storage(values)
+            if type(values) is Tensor and not values.is_quantized
+            else values.clone()
+        )
+        self._values_bytes = values.nbytes
+        torch.save(values, self)  # type: ignore[arg-type]
         self._check()
         kind = type_name(values.dtype)
         self.written.append(Written(key, start, self._size - start, kind, corner, list(values.shape)))
@@ -71,18 +81,18 @@ class RankFile:
 
     def add_bytes(self, key: str, data: bytes) -> None:
         self.written.append(Written(key, self._size, len(data)))
+        self._values_bytes = 0
         self.write(data)
         self._check()
 
     def write(self, data: Any) -> int:
         """For `torch.save`, which would report an error of ours only as an archive of the wrong length."""
         rest = memoryview(data).cast("B")
+        self._add_to_checksum(rest)
+        self._size += len(rest)
         try:
             while rest and self._failure is None:
-                count = self._file.write(rest[:_PIECE_BYTES])
-                self._checksum = zlib.crc32(rest[:count], self._checksum)
-                self._size += count
-                rest = rest[count:]
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
             self._failure = error
         return len(data)
@@ -96,6 +106,15 @@ class RankFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _add_to_checksum(self, data: memoryview) -> None:
+        """torch has worked out the checksum of a tensor's values already, and writes it just after them."""
+        if (values := self._unchecked) is not None:
+            own = stated_checksum(data) or zlib.crc32(values)
+            self._checksum = crc_of_both(self._checksum, own, len(values))
+        self._unchecked = data if len(data) == self._values_bytes >= _LARGE_BYTES else None
+        if self._unchecked is None:
+            self._checksum = zlib.crc32(data, self._checksum)
 
     def _check(self) -> None:
         if self._failure:

@@ -17,9 +17,9 @@ from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.checkpoint.saved import Saved
 from coshard_torch.checkpoint.saved_tensor import SavedTensor
 from coshard_torch.state.batches import RowBatch, for_each, ingest
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.sharded_tensors import as_per_row, warn_of_new_bands
 from coshard_torch.state.spread import Spread
-from coshard_torch.transport.transport import Transport
 
 
 def not_yet_made(saved: Saved, state: ParameterState) -> dict[str, Any]:
@@ -89,13 +89,13 @@ class Loading:
             else:
                 self._results[key] = saved.read(key)
 
-    def read(self, transport: Transport) -> None:
+    def read(self, mover: Mover) -> None:
         """All ranks call it."""
 
         def batches() -> Iterator[tuple[_Fill, RowBatch]]:
             # Those that need no other rank come first, so that no rank waits for another to read them.
             for fill in sorted(self._fills.values(), key=lambda fill: not fill.target.has_few_boxes):
-                yield from ((fill, batch) for batch in ingest(fill.target, transport, fill.rows))
+                yield from ((fill, batch) for batch in ingest(fill.target, mover, fill.rows))
 
         for_each(batches(), lambda each: each[0].read_into(each[1]))
 

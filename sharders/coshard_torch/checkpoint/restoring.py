@@ -35,6 +35,7 @@ from coshard_torch.checkpoint.skipping import keys_to_skip
 from coshard_torch.checkpoint.spreads import spreads_of
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
 from coshard_torch.transport.choice import transport_for
 from coshard_torch.upstream.torch import shape_and_type
@@ -141,7 +142,9 @@ def _load(saved: Saved, job: Job, stateful: Mapping[str, Any], choice: _Choice) 
     tensors = spreads_of({key: entry.value for key, entry in entries.items()}, group)
     loading = on_all_ranks(group, saved.path, lambda: Loading(saved, entries, tensors, choice.grow))
 
-    on_all_ranks(group, saved.path, lambda: loading.read(transport_for(group)), "The model is half loaded")
+    on_all_ranks(
+        group, saved.path, lambda: loading.read(Mover(transport_for(group))), "The model is half loaded"
+    )
     if not choice.weights_only:
         _restore_counts(saved, job)
     loading.finish()

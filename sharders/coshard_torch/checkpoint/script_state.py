@@ -6,6 +6,7 @@ any number of them.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -56,7 +57,7 @@ def pack(extra: Mapping[str, Any], stateful: Mapping[str, Any], group: Group) ->
         is_shared = len({each.get(name) for each in digests}) == 1
         key = name.removeprefix(_EXTRA)
         if is_shared and name.startswith(_EXTRA) and _is_plain_json(extra[key]):
-            packed.extra[key] = extra[key]
+            packed.extra[key] = copy.deepcopy(extra[key])
             continue
         packed.values[name] = 1 if is_shared else group.size
         if name in own:

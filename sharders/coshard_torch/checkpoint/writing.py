@@ -23,6 +23,7 @@ from coshard_torch.checkpoint.unpickling import TORCH_METADATA
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.state.batches import RowBatch, export, flattened, for_each
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
 from coshard_torch.transport.choice import transport_for
 
@@ -106,9 +107,9 @@ def _write_values(save: Save, file: RankFile, group: Group) -> list[str]:
 
 def _batches(save: Save, group: Group) -> Iterator[tuple[str, RowBatch]]:
     """Those that need no other rank come first, so that no rank waits for another to write them."""
-    transport = transport_for(group)
+    mover = Mover(transport_for(group))
     for key, tensor in sorted(save.tensors.items(), key=lambda item: not item[1].has_few_boxes):
-        for batch in save.marked[key] if key in save.marked else export(tensor, transport):
+        for batch in save.marked[key] if key in save.marked else export(tensor, mover):
             yield from ((key, flat) for flat in flattened(batch, tensor))
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from math import prod
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from coshard.placement.ranges import indices_at
 from coshard.schedule.transfers import BATCH_BYTES, Block, slabs
-from coshard_torch.state.mover import move
+from coshard_torch.state.memory import ReusedBuffer
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread, as_runs
-from coshard_torch.transport.transport import Transport
 
 T = TypeVar("T")
 # Each row that is marked becomes an int64 position, and then an id.
-_MARKS_AT_ONCE = BATCH_BYTES // 32
+_MARKS_AT_ONCE = BATCH_BYTES // 16
 
 
 class RowBatch(NamedTuple):
@@ -34,17 +33,18 @@ class RowBatch(NamedTuple):
     ids: Tensor | None = None
 
 
-def export(spread: Spread, transport: Transport) -> Iterator[RowBatch]:
+def export(spread: Spread, mover: Mover) -> Iterator[RowBatch]:
     """This rank's share of the batches, which hold each value once. All ranks go through theirs together.
 
     Rows that are dealt one by one are first brought together into runs, a batch for each rank at a time.
+    A batch is valid only until the next is asked for.
     """
-    spread = spread.first_copies(transport.group.rank)
+    spread = spread.first_copies(mover.rank)
     if spread.has_few_boxes:
         yield from _local_batches(spread)
         return
-    for runs in _runs_in_turn(spread, None, transport.group.rank):
-        move([(spread, runs)], transport)
+    for runs in _runs_in_turn(spread, None, mover.rank):
+        mover.move([(spread, runs)])
         yield from _local_batches(runs)
 
 
@@ -74,7 +74,7 @@ class MarkedRows:
         )
 
 
-def ingest(spread: Spread, transport: Transport, rows: int | None) -> Iterator[RowBatch]:
+def ingest(spread: Spread, mover: Mover, rows: int | None) -> Iterator[RowBatch]:
     """Batches for the caller to fill, which then become the tensor's first `rows` rows, or all of it.
 
     All ranks go through theirs together, as in `export`.
@@ -82,9 +82,9 @@ def ingest(spread: Spread, transport: Transport, rows: int | None) -> Iterator[R
     if spread.has_few_boxes:
         yield from _local_batches(spread, rows)
         return
-    for runs in _runs_in_turn(spread, rows, transport.group.rank):
+    for runs in _runs_in_turn(spread, rows, mover.rank):
         yield from _local_batches(runs)
-        move([(runs, spread)], transport)
+        mover.move([(runs, spread)])
 
 
 def for_each(batches: Iterable[T], action: Callable[[T], object]) -> None:
@@ -108,7 +108,7 @@ def _local_batches(spread: Spread, below_row: int | None = None) -> Iterator[Row
             yield RowBatch((), tensor)
             continue
         others = [runs[0] for runs in block.ranges[1:]]
-        row_bytes = prod(tensor.shape[1:]) * tensor.itemsize
+        row_bytes = spread.row_bytes(block)
         for first, run in block.boxes():
             for rows in slabs(_below(run, below_row), row_bytes):
                 start = first + rows.start - run.start
@@ -133,11 +133,17 @@ def _runs_in_turn(spread: Spread, below_row: int | None, rank: int) -> Iterator[
     by_rank: dict[int, list[Block]] = defaultdict(list)
     for run in as_runs(spread.blocks):
         (rows,), columns = run.ranges
-        row_bytes = prod(spread.shape_of(run)[1:]) * spread.dtype.itemsize
-        for slab in slabs(_below(rows, below_row), row_bytes):
+        for slab in slabs(_below(rows, below_row), spread.row_bytes(run)):
             by_rank[run.holders[0]].append(Block(([slab], columns), run.holders))
-    for blocks in zip_longest(*by_rank.values()):
-        yield spread.with_blocks(list(filter(None, blocks)), rank)
+    buffer = ReusedBuffer.on(spread.device)
+    for turn in zip_longest(*by_rank.values()):
+        blocks = list(filter(None, turn))
+        local = {
+            index: buffer.take(spread.shape_of(block), spread.dtype)
+            for index, block in enumerate(blocks)
+            if rank in block.holders
+        }
+        yield replace(spread, blocks=blocks, local=local)
 
 
 def _below(rows: range, limit: int | None) -> range:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import torch
@@ -11,6 +11,31 @@ from torch import Tensor
 from coshard_torch.primitives.data import allocate
 
 HOST = torch.device("cpu")
+_SPARE_BYTES = 2**16
+
+
+class ReusedBuffer:
+    """Memory for one batch after another. `allocate` gives so many bytes.
+
+    New memory for each would have to be faulted in, and would fragment the host's heap.
+    """
+
+    def __init__(self, allocate: Callable[[int], Tensor]) -> None:
+        self._allocate = allocate
+        self._bytes: Tensor | None = None
+
+    @classmethod
+    def on(cls, device: torch.device) -> ReusedBuffer:
+        return cls(lambda size: allocate(size, torch.uint8, device))
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """It is the memory that the last call gave, unless that is too small."""
+        size = prod(shape) * dtype.itemsize
+        if self._bytes is None or len(self._bytes) < size:
+            self._bytes = None
+            # Batches differ by a few rows, and should not each need a larger buffer.
+            self._bytes = self._allocate(size + _SPARE_BYTES)
+        return self._bytes[:size].view(dtype).view(tuple(shape))
 
 
 def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -8,17 +8,18 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from coshard.placement.ranges import select
 from coshard.schedule.transfers import Block, slabs
-from coshard_torch.state.memory import bytes_of, empty_on_host, on_host
-from coshard_torch.state.mover import clear_merged, move_part
+from coshard_torch.state.memory import HOST, ReusedBuffer, bytes_of, on_host
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.spread import Spread
-from coshard_torch.transport.transport import Transport
+
+_ALIGNMENT = 8
 
 
 class _Slab(NamedTuple):
@@ -35,6 +36,7 @@ class Parking:
     def __init__(self, tensors: Sequence[Spread]) -> None:
         self._tensors = [replace(each, local=dict(each.local)) for each in tensors]
         self._file: io.BufferedRandom | None = None
+        self._buffer = ReusedBuffer.on(HOST)
         self._offsets: dict[tuple[int, int], int] = {}
 
     def spill(self, blocks: Sequence[tuple[int, int]], ranks_on_host: int) -> bool:
@@ -58,14 +60,13 @@ class Parking:
             del self._tensors[tensor].local[block]
         return True
 
-    def move_into(self, targets: Sequence[Spread], transport: Transport, batch_bytes: int) -> None:
+    def move_into(self, targets: Sequence[Spread], mover: Mover) -> None:
         """All ranks call it, whether or not they have spilled."""
-        rank = transport.group.rank
-        clear_merged(zip(self._tensors, targets, strict=True), rank)
-        for turn in self._turns(batch_bytes):
-            pairs = [(self._fetched(slab, rank), targets[slab.tensor]) for slab in turn]
-            move_part(pairs, transport, batch_bytes)
-            del pairs
+        mover.clear_merged(zip(self._tensors, targets, strict=True))
+        for turn in self._turns(mover.batch_bytes):
+            mover.move_part(
+                zip(self._fetched(turn, mover.rank), (targets[slab.tensor] for slab in turn), strict=True)
+            )
 
     def close(self) -> None:
         if self._file:
@@ -89,27 +90,41 @@ class Parking:
     def _slabs(self, batch_bytes: int) -> Iterator[tuple[_Slab, int]]:
         for number, tensor in enumerate(self._tensors):
             for index, block in enumerate(tensor.blocks):
-                height, *sides = tensor.shape_of(block)
-                row_bytes = prod(sides) * tensor.dtype.itemsize
-                found = list(slabs(range(height), row_bytes, batch_bytes))
+                row_bytes = tensor.row_bytes(block)
+                found = list(slabs(range(tensor.shape_of(block)[0]), row_bytes, batch_bytes))
                 # Blocks of the same rows begin at different ones, or all would send to one rank at a time.
                 first = index * len(found) // len(tensor.blocks)
                 for rows in found[first:] + found[:first]:
                     yield _Slab(number, index, rows), len(rows) * row_bytes
 
-    def _fetched(self, slab: _Slab, rank: int) -> Spread:
-        tensor = self._tensors[slab.tensor]
-        (rows, columns), holders = tensor.blocks[slab.block]
-        block = Block((select(rows, [slab.rows]), columns), holders)
-        local = {0: self._read(slab, tensor.shape_of(block))} if rank in holders else {}
-        return replace(tensor, blocks=[block], local=local)
+    def _fetched(self, turn: list[_Slab], rank: int) -> Iterator[Spread]:
+        """Those of this rank's slabs that were spilled lie side by side in one buffer."""
+        spilled = [slab for slab in turn if (slab.tensor, slab.block) in self._offsets]
+        sizes = [len(slab.rows) * self._row_bytes(slab.tensor, slab.block) for slab in spilled]
+        padded = [size + -size % _ALIGNMENT for size in sizes]
+        places = self._buffer.take([sum(padded)], torch.uint8).split(padded) if spilled else []
+        read = {
+            slab: self._read(slab, place[:size])
+            for slab, place, size in zip(spilled, places, sizes, strict=True)
+        }
+        for slab in turn:
+            tensor = self._tensors[slab.tensor]
+            (rows, columns), holders = tensor.blocks[slab.block]
+            block = Block((select(rows, [slab.rows]), columns), holders)
+            local = {}
+            if slab in read:
+                local[0] = read[slab].view(tensor.dtype).view(tensor.shape_of(block))
+            elif rank in holders:
+                local[0] = tensor.local[slab.block][slab.rows.start : slab.rows.stop]
+            yield replace(tensor, blocks=[block], local=local)
 
-    def _read(self, slab: _Slab, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._tensors[slab.tensor]
-        if slab.block in tensor.local:
-            return tensor.local[slab.block][slab.rows.start : slab.rows.stop]
+    def _read(self, slab: _Slab, place: Tensor) -> Tensor:
         assert self._file is not None
-        values = empty_on_host(shape, tensor.dtype)
-        self._file.seek(self._offsets[slab.tensor, slab.block] + slab.rows.start * values[0].nbytes)
-        self._file.readinto(bytes_of(values))
-        return values
+        skipped = slab.rows.start * self._row_bytes(slab.tensor, slab.block)
+        self._file.seek(self._offsets[slab.tensor, slab.block] + skipped)
+        self._file.readinto(bytes_of(place))
+        return place
+
+    def _row_bytes(self, tensor: int, block: int) -> int:
+        spread = self._tensors[tensor]
+        return spread.row_bytes(spread.blocks[block])

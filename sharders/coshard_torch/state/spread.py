@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import prod
 
 import torch
 from torch import Tensor
@@ -60,6 +61,9 @@ class Spread:
     def shape_of(self, block: Block) -> tuple[int, ...]:
         """That of its local tensor."""
         return tuple(map(count, block.ranges[: 1 if self.per_row else None]))
+
+    def row_bytes(self, block: Block) -> int:
+        return prod(self.shape_of(block)[1:]) * self.dtype.itemsize
 
     def with_blocks(self, blocks: Sequence[Block], rank: int) -> Spread:
         """The same tensor in other blocks, in new memory that holds any values."""

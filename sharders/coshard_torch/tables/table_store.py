@@ -19,6 +19,7 @@ from coshard.schedule.transfers import BATCH_BYTES, tile_blocks
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.state.memory import HOST
+from coshard_torch.state.mover import Mover
 from coshard_torch.state.parking import Parking
 from coshard_torch.state.spread import Spread
 from coshard_torch.tables.optimizer import OptimizerSpec
@@ -121,6 +122,7 @@ class TableStore:
             self.open_for_writing(table)
         staying = [store for store in self.stores if any(map(store.can_take, new.shapes))]
         in_place = {held for store in staying for held in store.shape.held}
+        mover = Mover(self.transport, batch_bytes)
         parking = Parking([tensor for kinds in self.tensors for tensor in kinds])
         try:
             if spills:
@@ -129,9 +131,9 @@ class TableStore:
                 together(self.transport.group, lambda: self._arrange(new))
             except CoshardError:
                 self._arrange(old)
-                parking.move_into(self._tensors_without(in_place), self.transport, batch_bytes)
+                parking.move_into(self._tensors_without(in_place), mover)
                 raise
-            parking.move_into(self._tensors_without(in_place), self.transport, batch_bytes)
+            parking.move_into(self._tensors_without(in_place), mover)
         finally:
             parking.close()
 

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.checkpoint._extension import ExtensionRegistry
 from torch.distributed.checkpoint.filesystem import _StorageInfo as Place
 
-__all__ = ["PICKLED_IN_METADATA", "Place", "decompressed", "start_of_values"]
+__all__ = ["PICKLED_IN_METADATA", "Place", "decompressed", "start_of_values", "stated_checksum"]
 
 # What a checkpoint's `.metadata` is made of, apart from plain values.
 PICKLED_IN_METADATA = {
@@ -35,6 +35,11 @@ def decompressed(file: IO[bytes], transforms: Sequence[str]) -> IO[bytes]:
     for transform in ExtensionRegistry().from_descriptor_list(transforms):
         file = transform.transform_from(file)  # type: ignore[attr-defined]
     return file
+
+
+def stated_checksum(following: memoryview) -> int:
+    """The CRC-32 of a zip member, from the bytes that follow it. It is 0 if they state none."""
+    return int.from_bytes(following[4:8], "little") if bytes(following[:4]) == b"PK\x07\x08" else 0
 
 
 def start_of_values(file: IO[bytes], dtype: torch.dtype) -> int | None:

@@ -32,12 +32,14 @@ SHRUNKEN = {
     "hugectr_7": (300_000, 1024),
     "sequences": (500_000, 256),
 }
-STEPS, PASSES = 9, 3
+STEPS = 9
+PASSES = 3
 
 
 def varied_plans(workload, topology, world):
     """The planner's choice, five plans that stock sharders can run too, and one of random layouts."""
-    best, rng = with_module_names(coshard.make_plan(workload, topology)), Random(0)
+    best = with_module_names(coshard.make_plan(workload, topology))
+    rng = Random(0)
     everyone = range(world)
 
     def on(ranks, *placements, exchange="dense"):
@@ -76,7 +78,8 @@ def varied_plans(workload, topology, world):
 
 def torchrec_estimate(plan):
     """TorchRec's ms and bytes, at the calibrated bandwidths; None if its sharders cannot run the plan."""
-    machine, model = plan.machine, meta_model(plan.workload)
+    machine = plan.machine
+    model = meta_model(plan.workload)
     try:
         stock = coshard_torch.sharding_plan(replace(plan, target="torchrec"), model)
     except coshard.InputError:
@@ -141,7 +144,10 @@ def main():
     passes = [
         [measure(plan, inputs) for _, plan, _, inputs in cases] for _ in range(1 if args.memory else PASSES)
     ]
-    ours, ours_on_stock_plans, theirs, planned = [], [], [], []
+    ours = []
+    ours_on_stock_plans = []
+    theirs = []
+    planned = []
     for (name, plan, estimate, inputs), measured in zip(cases, np.median(passes, axis=0), strict=True):
         ours.append((plan.estimate.device_bytes if args.memory else plan.step_ms, measured))
         planned += ours[-1:] * name.endswith("planned")

@@ -24,7 +24,8 @@ DEVICES = ("cpu", "cuda")
 
 
 def torchrec_layouts(plan, device):
-    machine, model = plan.machine, meta_model(plan.workload)
+    machine = plan.machine
+    model = meta_model(plan.workload)
     figures = {
         name: getattr(machine, name) for name in ("local_world_size", "intra_host_bw", "inter_host_bw")
     }
@@ -54,7 +55,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args, group, say = start(parser)
     say(f"{'':26} {'stock ms':>15} {'ours':>7} {'modelled':>9} {'times as fast':>14}  same layouts")
-    speedups, errors = {ids: [] for ids in SKEWS}, []
+    speedups = {ids: [] for ids in SKEWS}
+    errors = []
     for name in (name for name in MODELS if args.only in name):
         theirs = []
         for ids in SKEWS:

@@ -44,8 +44,10 @@ class Inputs:
     """A few batches for this rank, and a gradient for every output."""
 
     def __init__(self, workload, group):
-        tables, size = list(workload.resolved_tables.values()), workload.local_batch_size(group.size)
-        clicks, shapes = GeneratedClicks(tables, seed=0), Embeddings(tables, torch.device("meta"))
+        tables = list(workload.resolved_tables.values())
+        size = workload.local_batch_size(group.size)
+        clicks = GeneratedClicks(tables, seed=0)
+        shapes = Embeddings(tables, torch.device("meta"))
         firsts = ((number * group.size + group.rank) * size for number in range(_BATCHES))
         self.batches = [shapes.batch(clicks.samples(first, size), group.device).features for first in firsts]
         self.next = 0
@@ -59,7 +61,8 @@ class Step:
         self.model = model = shard(tables, tables, plan, group, lr=1e-6, **options)
         self._collections = dict(model.module.named_children())
         self._unfused = unfused_optimizers(model, plan.tables, lr=1e-6)
-        self._inputs, self._group = inputs, group
+        self._inputs = inputs
+        self._group = group
 
     def __call__(self):
         self._inputs.next += 1
@@ -110,7 +113,8 @@ def peak_bytes(build, group):
     libc = ctypes.CDLL(None)
     gc.collect()
     libc.malloc_trim(0)
-    before, code = _status("VmRSS"), _status("RssFile")
+    before = _status("VmRSS")
+    code = _status("RssFile")
     step = build()
     step()
     gc.collect()
@@ -122,14 +126,17 @@ def peak_bytes(build, group):
 
 
 def added_peak(action):
-    """How far the action raises resident memory above what it was before."""
-    libc = ctypes.CDLL(None)
-    gc.collect()
-    libc.malloc_trim(0)
-    before = _status("VmRSS")
+    """How far resident memory rises above what it was before the action, or after it if that is more."""
+
+    def settled():
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return _status("VmRSS")
+
+    before = settled()
     Path("/proc/self/clear_refs").write_text("5")
     action()
-    return _status("VmHWM") - before
+    return _status("VmHWM") - max(before, settled())
 
 
 def _status(field):

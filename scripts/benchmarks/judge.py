@@ -28,12 +28,14 @@ def torchrec_options(plan, model, topology, batch_size, constraints):
     # One option for each table is enough to copy from, and enumerating all of them is slow.
     narrow = {name: copy.copy(wanted) for name, wanted in constraints.items()}
     for wanted in narrow.values():
-        wanted.sharding_types, wanted.compute_kernels = ["table_wise"], ["fused"]
+        wanted.sharding_types = ["table_wise"]
+        wanted.compute_kernels = ["fused"]
     enumerator = EmbeddingEnumerator(topology, batch_size, narrow)
     options = enumerator.enumerate(model, get_default_sharders())
     for option in options:
         chosen = plan.plan[option.path][option.name]
-        option.sharding_type, option.compute_kernel = chosen.sharding_type, chosen.compute_kernel
+        option.sharding_type = chosen.sharding_type
+        option.compute_kernel = chosen.compute_kernel
         option.cache_params = chosen.cache_params
         if chosen.sharding_spec is None:
             option.shards = [Shard(list(option.tensor.shape), [0, 0], rank=rank) for rank in chosen.ranks]

@@ -57,7 +57,9 @@ SHAPES = {
 
 
 def case_of(shape, shrink):
-    rows, bags, each = max(8, shape.rows // shrink), max(1, shape.bags // shrink), max(shape.pooling, 1)
+    rows = max(8, shape.rows // shrink)
+    bags = max(1, shape.bags // shrink)
+    each = max(shape.pooling, 1)
     kind = {"embedding_dim": shape.width, "pooling": "sum" if shape.pooling else "sequence"}
     tables = [Table(name=f"t{n}", num_embeddings=rows, **kind) for n in range(TABLES)]
     region = Region(Mesh(range(shape.parts)), (Shard(0),))
@@ -76,9 +78,11 @@ def case_of(shape, shrink):
 
 def device_ms(action, device, ballast):
     """The device is first kept busy, so that the host has queued all of the action before it starts."""
-    module, times = torch.get_device_module(device.type), []
+    module = torch.get_device_module(device.type)
+    times = []
     for _ in range(ROUNDS):
-        start, stop = module.Event(enable_timing=True), module.Event(enable_timing=True)
+        start = module.Event(enable_timing=True)
+        stop = module.Event(enable_timing=True)
         for _ in range(3):
             ballast.add_(1)
         start.record()

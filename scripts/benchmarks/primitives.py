@@ -28,7 +28,8 @@ ROUNDS = 9
 
 def case_of(workload, group):
     """Every table is cut in two by rows, so that each primitive has work to do."""
-    tables, size = list(workload.resolved_tables.values()), workload.batch_size
+    tables = list(workload.resolved_tables.values())
+    size = workload.batch_size
     layouts = [Layout((Region(Mesh([0, 1]), (Shard(0),)),))] * len(tables)
     features = sum(len(table.pooling_factors) for table in tables)
     shape = BatchShape(tuple(range(features)), (size,) * features)
@@ -56,7 +57,8 @@ def report_threads(workloads, group, kernel):
     print(f"{'model':16} {'1 thread, ms':>13} {'2 threads, times as fast (range)':>34}")
     for name, workload in workloads.items():
         plan = with_module_names(coshard.make_plan(workload, coshard.Topology(1, "cpu")))
-        step, times = Step(plan, group, Inputs(plan.workload, group), kernel=kernel), {1: [], 2: []}
+        step = Step(plan, group, Inputs(plan.workload, group), kernel=kernel)
+        times = {1: [], 2: []}
         for threads in [1, 2] * ROUNDS:
             torch.set_num_threads(threads)
             times[threads].append(step.timed(3, warm_up=1))

@@ -45,7 +45,8 @@ def calibrate(
     """Measure lookup and update rates, collectives and free memory. Run it on otherwise idle devices."""
     device = device or detect_device()
     with job.joined(device, timeout) as group:
-        leader, local = group.rank == 0, job.local_world_size(group)
+        leader = group.rank == 0
+        local = job.local_world_size(group)
         scale = 1 if group.device.type == "cpu" else _ACCELERATOR_SCALE
 
         def described(**figures: Any) -> TopologyFile:
@@ -99,8 +100,10 @@ def _host_times(machine: Machine, group: Group) -> dict[str, float]:
     """A step of one sample leaves an accelerator next to idle, so it takes the host's time to issue it."""
     if machine.on_cpu:
         return {}
-    plan, word = smallest_probe(machine), torch.zeros(1, device=group.device)
-    wait_ms, overheads = slowest_rank_ms(word.cpu, group), plan.estimate.overheads
+    plan = smallest_probe(machine)
+    word = torch.zeros(1, device=group.device)
+    wait_ms = slowest_rank_ms(word.cpu, group)
+    overheads = plan.estimate.overheads
     issue_ms = measure_step(plan, group).step - wait_ms * sum(each.waits for each in overheads)
     launch_ms = max(issue_ms, 0) / sum(each.launches + each.collectives for each in overheads)
     return {"launch": significant(launch_ms), "host_wait": significant(wait_ms)}
@@ -119,7 +122,8 @@ def _memory_bandwidth(group: Group, scale: int) -> dict[str, float]:
 
 
 def _time_probes(machine: Machine, group: Group, scale: float, seconds: float) -> list[tuple[Plan, Timing]]:
-    measured, start = [], time.monotonic()
+    measured = []
+    start = time.monotonic()
     for plan in probes(machine, scale):
         measured.append((plan, measure_step(plan, group)))
         elapsed = group.broadcast_data(time.monotonic() - start)

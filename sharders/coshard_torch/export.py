@@ -68,7 +68,8 @@ def export(
             read_workload(workload) if workload else None,
             progress,
         )
-    count, size = len(index["tables"]), format_bytes(index["metadata"]["total_size"])
+    count = len(index["tables"])
+    size = format_bytes(index["metadata"]["total_size"])
     print(printable(f"wrote {output}: {count:,} table{'s' * (count != 1)}, {size} in all"))
 
 

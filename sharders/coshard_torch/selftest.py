@@ -53,7 +53,8 @@ def selftest(
     with job.joined(device, timeout) as group:
         together(group, lambda: require_writable(output) if group.rank == 0 else None)
         backends = list(dict.fromkeys([backend_for(group.device, "auto"), REFERENCE]))
-        lines, failed = [*_machine(group), ""], 0
+        lines = [*_machine(group), ""]
+        failed = 0
         for name, check in _checks(group, backends):
             faults = [
                 f"on rank {rank}, {each}"
@@ -125,11 +126,13 @@ def _large_ids(backend: Backend, device: torch.device) -> str | None:
 
 def _timings(backends: list[Backend], device: torch.device) -> Iterator[str]:
     scale = 1 if device.type == "cpu" else _ACCELERATOR_SCALE
-    case, bandwidth = large_case(scale), copy_bandwidth(device)
+    case = large_case(scale)
+    bandwidth = copy_bandwidth(device)
     yield f"One step of {len(case.batch.ids):,} ids of width 128. A copy moves {bandwidth / 1e6:,.0f} GB/s."
     yield "Below are the median ms, and the bytes that must be moved in that time as a share of the copy's."
     yield f"{'':14}" + "".join(f"{backend.name:>18}" for backend in backends)
-    columns, peer_ms = [], 0.0
+    columns = []
+    peer_ms = 0.0
     for backend in backends:
         calls = run_trial(case, backend, device, keeps_results=False)
         columns.append(time_calls(calls, device, _REPEATS))

@@ -74,11 +74,16 @@ class Shards(NamedTuple):
         return cls(*np.concatenate(demands, axis=1), *shared)
 
 
-def travel_flags(table: Table, name: ExchangeName, rows_are_split: bool) -> tuple[bool, bool, bool, bool]:
-    """The last four fields of a `Band`."""
+def travel_flags(table: Table, name: ExchangeName, rows_are_split: bool) -> dict[str, bool]:
+    """Those fields of a `Band` that its exchange decides."""
     exchange = exchange_of(table, name)
     sorts = exchange.sorts_ids(rows_are_split)
-    return exchange.sends_lengths, exchange.merges_repeats, sorts, not exchange.returns_in_order(sorts)
+    return {
+        "sends_lengths": exchange.sends_lengths,
+        "merges_repeats": exchange.merges_repeats,
+        "sorts": sorts,
+        "gathers": not exchange.returns_in_order(sorts),
+    }
 
 
 class Placed(NamedTuple):
@@ -92,20 +97,32 @@ class Placed(NamedTuple):
 
 
 def place(table: Table, layout: Layout, machine: Machine, batch_size: int) -> Placed:
-    strips, exchange = layout.strips(table.shape), exchange_of(table, layout.exchange)
-    demands, bands, neighbours = [], [], []
+    strips = layout.strips(table.shape)
+    exchange = exchange_of(table, layout.exchange)
+    demands = []
+    bands = []
+    neighbours = []
     for strip in strips:
         served = machine.world_size / strip.copies
         asked = demand(table, strip.rows, strip.cuts, exchange, batch_size, served)
         demands.append(np.repeat(asked, strip.copies, axis=1))
         neighbours.append(readers(strip, machine.world_size, machine.pod_ranks).reshape(3, -1))
         pods = len(np.unique(strip.holders[:, 0] // machine.pod_ranks)) if layout.reduction == "host" else 0
-        tier = strip.host_cache is not None, strip.host_cache or 0.0
         flags = travel_flags(table, layout.exchange, splits_rows(table, strip))
-        is_uneven = len(strip.rows) < table.num_embeddings
         bands.append(
             Band(
-                len(strip.columns), len(strip.holders), strip.copies, 0, 0, 0, pods, *tier, is_uneven, *flags
+                width=len(strip.columns),
+                parts=len(strip.holders),
+                copies=strip.copies,
+                # These three differ from shard to shard, and are filled in below.
+                near=0,
+                far=0,
+                near_copies=0,
+                relays=pods,
+                in_host=strip.host_cache is not None,
+                cached=strip.host_cache or 0.0,
+                is_uneven=len(strip.rows) < table.num_embeddings,
+                **flags,
             )
         )
     near, far, near_copies = np.concatenate(neighbours, axis=1)

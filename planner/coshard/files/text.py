@@ -13,14 +13,15 @@ from coshard.limits import MAX_FILE_BYTES
 StrPath = str | os.PathLike[str]
 
 # Nearly any bytes pass for UTF-16, but a file of ours in that form has zeros, which no other has.
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def decode(data: bytes, origin: StrPath) -> tuple[str, str]:
     """The text and its encoding, which is a form of Unicode or Windows-1252."""
     from charset_normalizer import from_bytes
 
-    encodings = _NARROW + _WIDE * (b"\0" in data)
+    encodings = _NARROW + _WIDE if b"\0" in data else _NARROW
     # Ids look like noise to the library, so no reading is ruled out for being too messy.
     readings = from_bytes(data, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
     # They come best first, but on a few short ids the library can rank a garbled reading above valid UTF-8.

@@ -31,7 +31,8 @@ def intersect(a: range, b: range) -> range:
         return range(0)
     period = b.step // divisor
     hops = (b.start - a.start) // divisor * pow(a.step // divisor, -1, period) % period
-    step, low = a.step * period, max(a.start, b.start)
+    step = a.step * period
+    low = max(a.start, b.start)
     return range(low + (a.start + hops * a.step - low) % step, min(a.stop, b.stop), step)
 
 
@@ -55,7 +56,8 @@ def select(ranges: Sequence[range], positions: Sequence[range]) -> list[range]:
     """The indices that stand at `positions` within `ranges`."""
     ends = accumulate(map(len, ranges))
     spans = [range(end - len(part), end) for part, end in zip(ranges, ends, strict=True)]
-    chosen, at = [], 0
+    chosen = []
+    at = 0
     for inside, _ in overlaps(spans, positions):
         while inside.start >= spans[at].stop:
             at += 1
@@ -77,5 +79,6 @@ def indices_at(ranges: Sequence[range], positions: Ints) -> Ints:
 
 
 def _positions(subset: range, whole: range, base: int) -> range:
-    first, last = base + whole.index(subset[0]), base + whole.index(subset[-1])
+    first = base + whole.index(subset[0])
+    last = base + whole.index(subset[-1])
     return range(first, last + 1, subset.step // whole.step)

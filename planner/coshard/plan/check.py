@@ -38,7 +38,9 @@ def problems(plan: Plan) -> list[str]:
 
 def assumptions(plan: Plan) -> Iterator[str]:
     """What the plan's figures take for granted, beyond its tables."""
-    workload, machine, tables = plan.workload, plan.machine, plan.tables.values()
+    workload = plan.workload
+    machine = plan.machine
+    tables = plan.tables.values()
     yield (
         f"a batch of {workload.global_batch_size:,} in all"
         if workload.global_batch_size
@@ -69,7 +71,8 @@ def shortages(plan: Plan) -> Iterator[str]:
     memories = "memory" if plan.machine.on_cpu else "device memory", "host memory"
     for memory, missing, room in zip(memories, plan.overflow(), plan.room, strict=True):
         if missing.any():
-            worst, short = int(missing.argmax()), missing.nonzero()[0].tolist()
+            worst = int(missing.argmax())
+            short = missing.nonzero()[0].tolist()
             owner = "rank" if len(room) == plan.world_size else "host"
             yield (
                 f"{format_bytes(missing.sum())} ({missing.sum():,.0f} bytes) of {memory} are missing on "
@@ -100,7 +103,8 @@ def layout_problems(plan: Plan, table: Table, layout: Layout) -> Iterator[str]:
 
 
 def _broken_constraints(plan: Plan, table: Table, layout: Layout) -> Iterator[str]:
-    wanted, machine = table.constraints, plan.machine
+    wanted = table.constraints
+    machine = plan.machine
     narrowest = min(len(strip.columns) for strip in layout.strips(table.shape))
     in_host = {region.host_cache is not None for region in layout.regions}
     if wanted.ranks and not set(layout.ranks) <= set(wanted.ranks):

@@ -58,7 +58,8 @@ def _attempt(blank: Plan, progress: Progress, until_it_fits: bool) -> Attempt:
         if not solution.fits and len((wider := Space.of(blank, keep, widest=True)).problem.menu) > len(
             space.problem.menu
         ):
-            space, solution = wider, solve(wider.problem, progress, until_it_fits)
+            space = wider
+            solution = solve(wider.problem, progress, until_it_fits)
         layouts = space.layouts(solution.choices)
         plans.append(replace(blank, layouts={name: layouts[name] for name in blank.tables}))
         bound_ms = min(bound_ms, solution.bound_ms)

@@ -24,7 +24,8 @@ _MIB = 2**20
 
 
 def no_plan_error(failed: Attempt) -> NoPlanError:
-    closest, machine = failed.plan, failed.plan.machine.describe()
+    closest = failed.plan
+    machine = failed.plan.machine.describe()
     verdict = (
         f"the tables cannot fit on {machine}"
         if failed.proved
@@ -64,7 +65,8 @@ def _more_devices(plan: Plan) -> Iterator[str]:
 
 def _resized(machine: Machine, per_host: int, count: int) -> Machine:
     """A hardware profile gives a host's memory, which more devices in the host do not add to."""
-    hosts, is_shared = count // per_host, machine.hardware is not None and not machine.on_cpu
+    hosts = count // per_host
+    is_shared = machine.hardware is not None and not machine.on_cpu
     ddr_cap = machine.ddr_cap[0] * machine.local_world_size // per_host if is_shared else machine.ddr_cap[0]
     pod_size = max(size for size in range(1, machine.pod_size + 1) if hosts % size == 0)
     return machine.model_copy(
@@ -78,7 +80,10 @@ def _resized(machine: Machine, per_host: int, count: int) -> Machine:
 
 
 def _changes(plan: Plan) -> Iterator[tuple[str, Plan]]:
-    machine, workload, tables, lack = plan.machine, plan.workload, plan.tables.values(), plan.overflow()
+    machine = plan.machine
+    workload = plan.workload
+    tables = plan.tables.values()
+    lack = plan.overflow()
 
     def with_tables(**fields: Any) -> Plan:
         return replace(
@@ -117,7 +122,8 @@ def _changes(plan: Plan) -> Iterator[tuple[str, Plan]]:
         yield "train with rowwise_adagrad, which has less state", with_tables(optimizer="rowwise_adagrad")
     if any(table.growth for table in tables):
         yield "leave no room for growth", with_tables(growth=0.0)
-    buffers, batch_size = plan.estimate.cost[Load.BUFFERS], workload.local_batch_size(plan.world_size)
+    buffers = plan.estimate.cost[Load.BUFFERS]
+    batch_size = workload.local_batch_size(plan.world_size)
     if smaller := floor(0.95 * batch_size * max(0, 1 - (lack.device / buffers.clip(1)).max())):
         words = f"use a batch of {smaller:,} on each rank (--batch-size), which needs smaller buffers"
         yield words, replace(plan, workload=workload.replace(batch_size=smaller, global_batch_size=None))

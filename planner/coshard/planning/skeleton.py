@@ -79,22 +79,25 @@ class Skeleton:
     def __init__(
         self, model: CostModel, table: Table, variants: Sequence[Variant], ranks: Sequence[int]
     ) -> None:
-        self._model, self._table, self._variants, self._target = (
-            model,
-            table,
-            variants,
-            model.target_of(table),
-        )
+        self._model = model
+        self._table = table
+        self._variants = variants
+        self._target = model.target_of(table)
         self._exchanges = list(dict.fromkeys(variant.exchange for variant in variants))
         self._runs: dict[object, _Runs] = {}
         self._bands: list[list[Band]] = []
-        runs, times, distinct = [], [], []
+        runs = []
+        times = []
+        distinct = []
         self._shape_bins: list[Bins] = []
         piece_shapes: list[list[int]] = []
         for variant in variants:
-            recipe, found, first_shape = variant.recipe, self._runs_of(variant), {}
+            recipe = variant.recipe
+            found = self._runs_of(variant)
+            first_shape = {}
             for width in dict.fromkeys(recipe.widths):
-                first_shape[width], its_ranks = len(self._shape_bins), ranks
+                first_shape[width] = len(self._shape_bins)
+                its_ranks = ranks
                 if recipe.wide_on is not None:
                     its_ranks = ranks[recipe.wide_on ^ (width < max(recipe.widths)) :: 2]
                 self._shape_bins += [Bins(its_ranks, recipe.span)] * len(found.run_counts)
@@ -119,7 +122,8 @@ class Skeleton:
         self._run_counts = np.array([count for each in runs for count in each.run_counts])
         self._piece_counts = np.array([len(each) for each in piece_shapes])
         self._piece_shape = np.array([shape for each in piece_shapes for shape in each])
-        self._distinct, self._clutter = np.array(distinct), np.array([clutter_of(each) for each in variants])
+        self._distinct = np.array(distinct)
+        self._clutter = np.array([clutter_of(each) for each in variants])
         collection = model.collection_of(table)
         self._streams = [
             self._target.stream(table, bands[:1] * len(variant.recipe.widths), model.machine, collection)
@@ -127,24 +131,23 @@ class Skeleton:
         ]
 
     def menu(self, tier: float | None) -> Menu:
-        shards, clock, zeros = self._shards, self._model.clock, np.zeros(len(self._run_ranks))
+        shards = self._shards
+        clock = self._model.clock
+        zeros = np.zeros(len(self._run_ranks))
         shards = shards._replace(in_host=zeros + (tier is not None), cached=zeros + (tier or 0))
         priced = self._model.formulas.price(self._table, shards)
         held = priced.held + priced.relayed
         held[Load.WEIGHTS :] *= self._fullest
         asked = np.add.reduceat(priced.asked * self._asked_times, starts_of(self._runs_by_variant), axis=1)
-        run_load, everywhere = (
-            np.zeros((len(zeros), clock.width)),
-            np.zeros((len(self._variants), clock.width)),
-        )
+        run_load = np.zeros((len(zeros), clock.width))
+        everywhere = np.zeros((len(self._variants), clock.width))
         for stream in set(self._streams):
             is_its = np.array([each == stream for each in self._streams])
             its_runs = is_its.repeat(self._runs_by_variant)
-            everywhere[is_its], run_load[its_runs] = (
-                clock.fold(asked[:, is_its], stream).T,
-                clock.fold(held[:, its_runs], stream).T,
-            )
-        pieces, known = len(self._piece_shape), dict[object, frozenset[Hashable]]()
+            everywhere[is_its] = clock.fold(asked[:, is_its], stream).T
+            run_load[its_runs] = clock.fold(held[:, its_runs], stream).T
+        pieces = len(self._piece_shape)
+        known = dict[object, frozenset[Hashable]]()
         return Menu(
             everywhere,
             [
@@ -172,7 +175,8 @@ class Skeleton:
         tier: float | None,
         known: dict[object, frozenset[Hashable]],
     ) -> frozenset[Hashable]:
-        recipe, table = variant.recipe, self._table
+        recipe = variant.recipe
+        table = self._table
         key = recipe.names, recipe.widths, recipe.copies, recipe.parts > 1, variant.exchange
         if key not in known:
             stored = (band._replace(in_host=tier is not None, cached=tier or 0.0) for band in bands)
@@ -183,32 +187,38 @@ class Skeleton:
         return known[key]
 
     def _band(self, variant: Variant, width: int) -> Band:
-        recipe, machine = variant.recipe, self._model.machine
-        served, pod = machine.world_size // recipe.copies, machine.pod_ranks
-        near, near_copies = min(served, pod) - 1, max(pod // served, 1) - 1
+        recipe = variant.recipe
+        machine = self._model.machine
+        served = machine.world_size // recipe.copies
+        pod = machine.pod_ranks
+        near = min(served, pod) - 1
+        near_copies = max(pod // served, 1) - 1
         relays = recipe.parts // pod if recipe.reduction == "host" else 0
         flags = travel_flags(self._table, variant.exchange, recipe.parts > 1)
         return Band(
-            width,
-            recipe.parts,
-            recipe.copies,
-            near,
-            served - 1 - near,
-            near_copies,
-            relays,
-            False,
-            0.0,
-            False,
-            *flags,
+            width=width,
+            parts=recipe.parts,
+            copies=recipe.copies,
+            near=near,
+            far=served - 1 - near,
+            near_copies=near_copies,
+            relays=relays,
+            in_host=False,
+            cached=0.0,
+            is_uneven=False,
+            **flags,
         )
 
     def _runs_of(self, variant: Variant) -> _Runs:
         """The runs are the same under every exchange, so they are found once for all."""
-        recipe, table = variant.recipe, self._table
+        recipe = variant.recipe
+        table = self._table
         key = recipe.row_axes, recipe.interleaved, recipe.copies, recipe.span
         if key not in self._runs:
-            rows, served = table.num_embeddings, self._model.machine.world_size / recipe.copies
-            cuts, batch_size = recipe.cuts(rows), self._model.formulas.batch_size
+            rows = table.num_embeddings
+            served = self._model.machine.world_size / recipe.copies
+            cuts = recipe.cuts(rows)
+            batch_size = self._model.formulas.batch_size
             exchanges = (exchange_of(table, name) for name in self._exchanges)
             by_part = [
                 field
@@ -216,13 +226,15 @@ class Skeleton:
                 for field in demand(table, range(rows), cuts, each, batch_size, served)
             ]
             self._runs[key] = _in_runs(np.array(by_part), recipe.copies, recipe.span)
-        runs, first = self._runs[key], self._exchanges.index(variant.exchange) * len(Demand._fields)
+        runs = self._runs[key]
+        first = self._exchanges.index(variant.exchange) * len(Demand._fields)
         return _Runs(runs.demand[first : first + len(Demand._fields)], *runs[1:])
 
 
 def _in_runs(by_part: Floats, copies: int, span: int) -> _Runs:
     parts = by_part.shape[1]
-    pieces, largest = parts * copies // span, np.maximum(by_part[:2].max(axis=1, keepdims=True), 1e-300)
+    pieces = parts * copies // span
+    largest = np.maximum(by_part[:2].max(axis=1, keepdims=True), 1e-300)
     if (by_part[:2] >= largest * (1 - _ALIKE[0])).all():
         merged = by_part.mean(axis=1, keepdims=True)
         return _Runs(

@@ -31,7 +31,8 @@ _ROWS_PER_NUMBERED_ID = 4
 _SALT_WORK = 2**20
 _CURVE_POINTS = 20
 _ROWS_TO_TELL_A_KEY = 100
-_HOT_ROWS, _HOT_SHARE = 8, 0.01
+_HOT_ROWS = 8
+_HOT_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def _first_size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | 
         and 0 <= counter.highest_row < _ROWS_PER_NUMBERED_ID * counter.distinct
     ):
         return counter.highest_row + 1, None
-    rows, keys = max(1, ceil(counter.distinct * rows_per_id)), counter.known.keys
+    rows = max(1, ceil(counter.distinct * rows_per_id))
+    keys = counter.known.keys
     if not counter.is_exact or not len(keys):
         return rows, 0
     salts = np.arange(max(1, _SALT_WORK // len(keys)), dtype=np.uint64)
@@ -150,7 +152,8 @@ def _access(counter: ColumnCounter, rows: int, salt: int | None) -> dict[str, An
     hot = hot.where(hot.counts > max(_HOT_SHARE, 2 / rows) * counter.ids)
     if not len(hot.keys):
         return {"hottest": hottest, "shuffled": True}
-    at, shares = hashed_rows(hot.keys, salt or 0, rows), hot.counts / counter.ids
+    at = hashed_rows(hot.keys, salt or 0, rows)
+    shares = hot.counts / counter.ids
     edges = np.unique(np.append(at, at + 1))
     below = [
         (int(edge), shares[at < edge].sum() + (1 - shares.sum()) * edge / rows) for edge in edges[edges > 0]

@@ -38,7 +38,8 @@ _LOAD_NAMES = {
 
 
 def plan_view(plan: Plan) -> Iterator[Passage]:
-    summary, loads = summarize(plan, with_ranks=False), plan.estimate.loads
+    summary = summarize(plan, with_ranks=False)
+    loads = plan.estimate.loads
     yield Line(title(plan), "bold")
     yield Line(headline(plan))
     yield from (Line(note, "yellow") for note in summary["notes"])
@@ -46,9 +47,12 @@ def plan_view(plan: Plan) -> Iterator[Passage]:
     yield Line()
     yield _phase_grid(plan)
     yield Line()
-    spills, room, rows = bool(plan.estimate.host_bytes.any()), plan.room.device, []
+    spills = bool(plan.estimate.host_bytes.any())
+    room = plan.room.device
+    rows = []
     for ranks in alike(np.column_stack([loads, room])):
-        (ms, used, host), usable = loads[ranks].max(axis=0).tolist(), room[ranks].min()
+        ms, used, host = loads[ranks].max(axis=0).tolist()
+        usable = room[ranks].min()
         figures = [
             bar(ms / (plan.step_ms or 1)),
             f"{ms:.3f}",
@@ -76,9 +80,12 @@ def plan_view(plan: Plan) -> Iterator[Passage]:
 
 
 def _phase_grid(plan: Plan) -> Grid:
-    timeline, rows = plan.estimate.timeline, []
+    timeline = plan.estimate.timeline
+    rows = []
     for name in PHASES:
-        ms, length, busy = timeline.phases[name], timeline.lengths[name], plan.estimate.busy[name]
+        ms = timeline.phases[name]
+        length = timeline.lengths[name]
+        busy = plan.estimate.busy[name]
         if ms or length:
             waiting = max(0.0, 1 - busy.mean() / length) if length else 1.0
             hidden = [f"{length - ms:.3f}" if length > ms else ""] * (timeline.hidden_ms > 0)
@@ -101,7 +108,8 @@ def _phase_grid(plan: Plan) -> Grid:
 
 
 def explanation_view(plan: Plan, found: Explanation) -> Iterator[Passage]:
-    table, cost = found.table, found.cost
+    table = found.table
+    cost = found.cost
     ids = ", ".join(f"{factor:g}" for factor in table.pooling_factors)
     yield Line(f"{table.name}: {found.layout}", "bold")
     yield Line(
@@ -129,7 +137,8 @@ def explanation_view(plan: Plan, found: Explanation) -> Iterator[Passage]:
 
 
 def diff_view(diff: Diff) -> Iterator[Passage]:
-    old, new = diff.old, diff.new
+    old = diff.old
+    new = diff.new
     verdict = f"The plans differ: {len(diff.tables):,} of {len({**old.tables, **new.tables}):,} tables change"
     yield Line(verdict if diff.differs else "The plans make the same decisions", "bold")
     yield Line(
@@ -174,7 +183,8 @@ def replanning_view(found: Replanned, origin: str) -> Iterator[Passage]:
 
 
 def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> Iterator[Passage]:
-    rows, has_prices = [], any(each.price_per_hour for each in sizings)
+    rows = []
+    has_prices = any(each.price_per_hour for each in sizings)
     for s in sizings:
         figures = (
             [

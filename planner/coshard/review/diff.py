@@ -61,7 +61,8 @@ class Diff:
 
     def phases(self) -> list[tuple[str, float, float]]:
         """The ms of each phase that either plan has, before and after."""
-        old, new = self.old.estimate.timeline.phases, self.new.estimate.timeline.phases
+        old = self.old.estimate.timeline.phases
+        new = self.new.estimate.timeline.phases
         return [
             (name, significant(old[name]), significant(new[name])) for name in old if old[name] or new[name]
         ]
@@ -101,7 +102,8 @@ def same_place(old: Layout, new: Layout, shape: TableShape) -> bool:
     """Whether every rank holds the same values, in the same bands and the same memory."""
     if old.regions == new.regions:
         return True
-    before, after = _holdings(old, shape), _holdings(new, shape)
+    before = _holdings(old, shape)
+    after = _holdings(new, shape)
     return before.keys() == after.keys() and all(
         ranges.count(rows) == ranges.count(after[key]) == _common(rows, after[key])
         for key, rows in before.items()
@@ -124,9 +126,13 @@ def _holdings(layout: Layout, shape: TableShape) -> dict[object, list[range]]:
 def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
     change: Change
     if name not in old.tables or name not in new.tables:
-        change, moved = "added" if name in new.tables else "removed", 0
+        change = "added" if name in new.tables else "removed"
+        moved = 0
     else:
-        before, after, was, now = old.tables[name], new.tables[name], old.layouts[name], new.layouts[name]
+        before = old.tables[name]
+        after = new.tables[name]
+        was = old.layouts[name]
+        now = new.layouts[name]
         moved = moved_bytes(before, was, after, now)
         if _rehashing(old, new, name):
             change = "rehashed"
@@ -197,7 +203,8 @@ def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
     if differs_in_use := old.workload.inference != new.workload.inference:
         yield "the tables are " + ("served, not trained" if new.workload.inference else "trained, not served")
     for name in (name for name in new.tables if name in old.tables):
-        was, now = old.tables[name], new.tables[name]
+        was = old.tables[name]
+        now = new.tables[name]
         if how := _rehashing(old, new, name):
             yield f"{name}: ids land on other rows, so what was trained is lost ({how})"
         for field in ("output_dtype", "stochastic_rounding", "cache_precision"):

@@ -67,10 +67,6 @@ class Collectives(NamedTuple):
         return self.header + 3 * self.lookups + 2 * self.relay + self.sum_over_all + 2 * self.sum_over_groups
 
 
-def fewest_collectives(world_size: int) -> int:
-    return Collectives.of(["all"], False, world_size).total if world_size > 1 else 0
-
-
 class HeldTile(NamedTuple):
     """A tile of table number `table`."""
 
@@ -106,14 +102,19 @@ class StoreShape:
         cls, key: StoreKey, tables: Collection[int], held: Sequence[HeldTile], reply_edges: Ints
     ) -> StoreShape:
         """`held` is widest first, and tile `i` answers the replies from `reply_edges[i]` to the next edge."""
-        tiles, stacks = np.zeros(len(held), TILE), []
+        tiles = np.zeros(len(held), TILE)
+        stacks = []
         row = value = 0
         for width, members in groupby(range(len(held)), lambda number: len(held[number].tile.columns)):
-            numbers, first_row, first_value = list(members), row, value
+            numbers = list(members)
+            first_row = row
+            first_value = value
             for number in numbers:
-                height, (first, stop) = held[number].tile.height, reply_edges[number : number + 2]
+                height = held[number].tile.height
+                first, stop = reply_edges[number : number + 2]
                 tiles[number] = (value - row * width, width, row, height, first, stop - first)
-                row, value = row + height, value + height * width
+                row = row + height
+                value = value + height * width
             own = range(numbers[0], numbers[-1] + 1)
             replies = range(reply_edges[own.start], reply_edges[own.stop])
             stacks.append(Stack(width, own, range(first_row, row), range(first_value, value), replies))

@@ -133,7 +133,8 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
     if old == new and old_table.shape == new_table.shape:
         return 0
     keeps_state = old_table.optimizer == new_table.optimizer
-    had, has = _boxes(old, old_table), _boxes(new, new_table)
+    had = _boxes(old, old_table)
+    has = _boxes(new, new_table)
     if had is not None and has is not None:
         return _moved_between_boxes(old.strips(old_table.shape), had, has, new_table, keeps_state)
 

@@ -38,7 +38,8 @@ _NEARLY = 0.72
 
 
 def workload_document(path: StrPath) -> Document:
-    text, origin = read_text(path), str(path)
+    text = read_text(path)
+    origin = str(path)
     is_sheet = Path(path).suffix.lower() in _SHEET_SUFFIXES and not text.lstrip().startswith("{")
     return _parse_sheet(text, origin) if is_sheet else parse_document(text, origin)
 

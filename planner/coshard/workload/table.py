@@ -43,7 +43,8 @@ _Width = TypeVar("_Width", int, Floats)
 
 BITS: dict[DataType, int] = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 # A quantised row also has an fp16 scale and bias, and TorchRec pads it to a multiple of 16 bytes.
-SCALE_AND_BIAS_BYTES, _ROW_ALIGNMENT = 4, 16
+SCALE_AND_BIAS_BYTES = 4
+_ROW_ALIGNMENT = 16
 
 
 def state_values(optimizer: Optimizer, width: _Width) -> _Width:

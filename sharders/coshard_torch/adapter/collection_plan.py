@@ -75,8 +75,10 @@ class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
         plan_digest: str = "",
     ) -> None:
         dict.__init__(self, tables)
-        self.world_size, self.local_world_size = world_size, local_world_size
-        self.exchange_dtype, self.plan_digest = exchange_dtype, plan_digest
+        self.world_size = world_size
+        self.local_world_size = local_world_size
+        self.exchange_dtype = exchange_dtype
+        self.plan_digest = plan_digest
 
     def digest(self, *more: object) -> str:
         return digest_of(

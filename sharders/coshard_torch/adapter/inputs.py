@@ -31,16 +31,22 @@ class BatchReader:
     """
 
     def __init__(self, features: Sequence[str], pooled: bool, weighted: bool, device: torch.device) -> None:
-        self._features, self._pooled, self._weighted, self._device = features, pooled, weighted, device
+        self._features = features
+        self._pooled = pooled
+        self._weighted = weighted
+        self._device = device
         self._known_keys: list[str] | None = None
         self._key_of_feature: tuple[int, ...] = ()
 
     def read(self, given: Any) -> tuple[Batch, BatchShape, Expansion | None]:
         if not hasattr(given, "variable_stride_per_key"):
             raise InputError(f"is a {type(given).__name__}; pass a KeyedJaggedTensor")
-        keys, ids, lengths = given.keys(), given.values(), given.lengths()
+        keys = given.keys()
+        ids = given.values()
+        lengths = given.lengths()
         if keys != self._known_keys:
-            self._key_of_feature, self._known_keys = tuple(self._positions(keys, "feature")), list(keys)
+            self._key_of_feature = tuple(self._positions(keys, "feature"))
+            self._known_keys = list(keys)
         is_variable = given.variable_stride_per_key()
         bags = tuple(given.stride_per_key()) if is_variable else (given.stride(),) * len(keys)
         if lengths.numel() != sum(bags) or len(bags) != len(keys):
@@ -63,7 +69,8 @@ class BatchReader:
     def _weights(self, given: Any) -> Tensor | None:
         if not self._weighted:
             return None
-        weights, ids = given.weights_or_none(), given.values()
+        weights = given.weights_or_none()
+        ids = given.values()
         if weights is None:
             raise InputError("has no weights, and the collection is weighted; give each id one")
         if weights.shape != ids.shape or weights.device != ids.device:
@@ -77,7 +84,8 @@ class BatchReader:
             if self._pooled and len(set(counts)) > 1:
                 raise InputError("has a variable batch size per feature, and no inverse_indices; add them")
             return None
-        rows, bags = self._positions(inverse[0], "inverse_indices for the feature"), inverse[1]
+        rows = self._positions(inverse[0], "inverse_indices for the feature")
+        bags = inverse[1]
         if bags.ndim != 2 or len(bags) != len(inverse[0]):
             raise InputError(f"has inverse_indices of the shape {tuple(bags.shape)}; give a row for each key")
         # On an accelerator this would make the host wait, so there a bad index fails in the gather.

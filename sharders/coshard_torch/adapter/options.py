@@ -76,12 +76,11 @@ def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:
     left = {key: value for key, value in options.items() if key not in ("optimizer", *_WITHOUT_EFFECT)}
     default = OptimizerSpec()
     betas = left.pop("betas", (left.pop("beta1", default.betas[0]), left.pop("beta2", default.betas[1])))
-    decay, mode = left.pop("weight_decay", 0.0), getattr(left.pop("weight_decay_mode", None), "name", "NONE")
-    is_adam, clips, limit = (
-        "adam" in name,
-        left.pop("gradient_clipping", False),
-        left.pop("max_gradient", 1.0),
-    )
+    decay = left.pop("weight_decay", 0.0)
+    mode = getattr(left.pop("weight_decay_mode", None), "name", "NONE")
+    is_adam = "adam" in name
+    clips = left.pop("gradient_clipping", False)
+    limit = left.pop("max_gradient", 1.0)
     if decay and not is_adam and (name != "rowwise_adagrad" or mode not in ("L2", "DECOUPLE")):
         raise InputError(
             "TorchRec's kernels would silently ignore this weight_decay; it works with Adam, "

@@ -18,7 +18,7 @@ from coshard_torch.checkpoint.manifest import MANIFEST, FileRecord, Manifest
 from coshard_torch.checkpoint.unpickling import TORCH_METADATA
 
 # A draft is named for the number that it is to get, and for its job: ".coshard-saving-7-1f3a...".
-_DRAFT = re.compile(r"\.coshard-saving(?:-(\d+)-\w+)?")
+_DRAFT = re.compile(r"\.coshard-saving-\d+-\w+")
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 # The checkpoints that this process has saved, or has found in a folder that it resumed from.
 _own: set[tuple[Path, FileRecord | None]] = set()
@@ -223,8 +223,7 @@ def _new_draft(folder: Path, number: int) -> Path:
 
 
 def _number_of_draft(draft: Path) -> int:
-    match = _DRAFT.fullmatch(draft.name)
-    return int(match[1]) if match and match[1] else 0
+    return int(draft.name.split("-")[2])
 
 
 def _another_job(folder: Path) -> InputError:

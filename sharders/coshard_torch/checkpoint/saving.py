@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor, nn
 
 from coshard.errors import CoshardError, InputError
@@ -154,7 +155,7 @@ def _own_buffers(entries: Mapping[str, Entry], group: Group) -> dict[str, Tensor
         key: entry.value
         for key, entry in entries.items()
         if not entry.is_trained and type(entry.value) is Tensor and entry.value.numel()
-        if not (entry.value.is_meta or entry.value.is_quantized)
+        if entry.value.layout == torch.strided and not (entry.value.is_meta or entry.value.is_quantized)
     }
     digests = {key: hashlib.sha256(bytes_of(on_host(value))).hexdigest() for key, value in buffers.items()}
     first = group.broadcast_data(digests)

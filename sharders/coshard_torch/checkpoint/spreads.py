@@ -72,4 +72,8 @@ def _local_boxes(key: str, value: Tensor) -> dict[Corner, Tensor]:
         boxes = {(0,) * value.ndim: value}
     if any(tensor.is_meta for tensor in boxes.values()):
         raise InputError(f"{key} is on the meta device, so it has no values; give the model a real device")
+    if any(tensor.layout != torch.strided for tensor in boxes.values()):
+        raise InputError(
+            f"{key} is a sparse tensor, which cannot be saved; keep it dense, or out of the state dict"
+        )
     return {corner: tensor.detach() for corner, tensor in boxes.items() if tensor.numel()}

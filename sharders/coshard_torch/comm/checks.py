@@ -31,7 +31,8 @@ def _uneven_all_to_all(dtype: torch.dtype, group: Group) -> bool:
     )
     outgoing, incoming = ([value for each in parts for value in each] for parts in (sent, expected))
     buffer = torch.tensor([0, *outgoing, *[0] * len(incoming)], dtype=dtype).to(group.device)
-    sizes, middle = (list(map(len, sent)), list(map(len, expected))), 1 + len(outgoing)
+    sizes = (list(map(len, sent)), list(map(len, expected)))
+    middle = 1 + len(outgoing)
     group.start_all_to_all(buffer[1:middle], *sizes, buffer[middle:]).wait()
     return buffer[middle:].tolist() == incoming
 

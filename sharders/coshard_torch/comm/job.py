@@ -37,7 +37,9 @@ def init(
         # torchrun keeps one store across restarts, and it still holds the dead ranks' addresses.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     else:
-        store, rank, size = dist.HashStore(), 0, 1
+        store = dist.HashStore()
+        rank = 0
+        size = 1
     dist.init_process_group(
         backend or kind.backend, store=store, rank=rank, world_size=size, timeout=patience
     )

@@ -12,11 +12,14 @@ def ring_all_reduce(tensor: Tensor, group: Group) -> Tensor:
     Chunk `i` is summed in the order of ranks `i`, `i + 1`, ... around the ring, and then passed on.
     """
     result = tensor.detach().clone(memory_format=torch.contiguous_format)
-    size, rank = group.size, group.rank
+    size = group.size
+    rank = group.rank
     chunks = result.view(-1).tensor_split(size)
-    following, preceding = (rank + 1) % size, (rank - 1) % size
+    following = (rank + 1) % size
+    preceding = (rank - 1) % size
     for step in range(2 * (size - 1)):
-        sent, target = chunks[(rank - step) % size], chunks[(rank - step - 1) % size]
+        sent = chunks[(rank - step) % size]
+        target = chunks[(rank - step - 1) % size]
         arrived = group.exchange(
             {following: sent} if len(sent) else {}, {preceding: target} if len(target) else {}
         )

@@ -38,7 +38,8 @@ class GeneratedClicks:
     dense_features = _DENSE_FEATURES
 
     def __init__(self, tables: Sequence[Table], seed: int) -> None:
-        self._tables, self._seed = tables, seed
+        self._tables = tables
+        self._seed = seed
 
     def training(self, first: int, batch: int, mine: range) -> Iterator[Samples]:
         while True:
@@ -57,7 +58,9 @@ class GeneratedClicks:
         from_dense = (
             dense @ (2 * self._uniform("slopes", np.arange(_DENSE_FEATURES)) - 1) / _DENSE_FEATURES**0.5
         )
-        from_ids, ids, lengths = np.zeros(count), [], []
+        from_ids = np.zeros(count)
+        ids = []
+        lengths = []
         for table in self._tables:
             for feature, mean in enumerate(table.pooling_factors):
                 stream = f"{table.name}/{feature}"
@@ -77,7 +80,8 @@ class GeneratedClicks:
 
 
 def _rows(table: Table, draws: Floats) -> Ints:
-    access, rows = table.access, table.num_embeddings
+    access = table.access
+    rows = table.num_embeddings
     scattered = access is not None and not access.sorted_by_frequency
     steps = by_frequency(access, rows)
     mass = np.append(0, np.cumsum(steps.chance * np.diff(steps.edges)))

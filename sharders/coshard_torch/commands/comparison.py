@@ -48,7 +48,9 @@ class ReferenceOptimizer:
     """
 
     def __init__(self, table: Table, layout: Layout, weight: Tensor) -> None:
-        self._name, self._weight, self._strips = table.optimizer, weight, layout.strips(table.shape)
+        self._name = table.optimizer
+        self._weight = weight
+        self._strips = layout.strips(table.shape)
         self._first, self._second = torch.zeros(2, *table.shape)
         self._steps = 0
 
@@ -56,7 +58,8 @@ class ReferenceOptimizer:
     def step(self, rows_read: Tensor) -> None:
         self._steps += 1
         assert self._weight.grad is not None
-        change, self._weight.grad = self._weight.grad[rows_read].float(), None
+        change = self._weight.grad[rows_read].float()
+        self._weight.grad = None
         squares = change**2
         if self._name == "adam":
             self._first[rows_read] = _BETAS[0] * self._first[rows_read] + (1 - _BETAS[0]) * change
@@ -90,7 +93,8 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
     # In fp32 whatever the tables are, since the unsharded modules round more than the sharded ones.
     weights = reference.float().weights()
     optimizers = {t.name: ReferenceOptimizer(t, plan.layouts[t.name], weights[t.name]) for t in tables}
-    clicks, total = GeneratedClicks(tables, seed), batch_size * group.size
+    clicks = GeneratedClicks(tables, seed)
+    total = batch_size * group.size
     mine = even_runs(total, group.size)[group.rank]
     spans = [table.embedding_dim * len(table.pooling_factors) for table in reference.tables]
     errors = torch.zeros(len(tables), 2)

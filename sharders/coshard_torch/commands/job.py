@@ -24,7 +24,8 @@ DeviceName = Annotated[
 ]
 Timeout = Annotated[float, Option(min=1, help="Seconds to wait for a dead or frozen rank.")]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _LOST_RANK = re.compile(r"Timed out|timed out|Connection (closed|reset)|Broken pipe|Read error|[Tt]imeout")
 
 

@@ -52,7 +52,9 @@ class Schedule:
 
 class Trainer:
     def __init__(self, plan: Plan, source: ClickSource, group: Group, schedule: Schedule) -> None:
-        self._source, self._group, self._schedule = source, group, schedule
+        self._source = source
+        self._group = group
+        self._schedule = schedule
         workload = plan.workload
         self._batch = workload.global_batch_size or workload.local_batch_size(group.size) * group.size
         self._mine = even_runs(self._batch, group.size)[group.rank]

@@ -92,7 +92,8 @@ def _message_ms(send: Callable[[], object], group: Group) -> float:
 
 def measure_step(plan: Plan, group: Group) -> Timing:
     """For a plan whose tables are one collection."""
-    tables, size = list(plan.tables.values()), plan.workload.local_batch_size(group.size)
+    tables = list(plan.tables.values())
+    size = plan.workload.local_batch_size(group.size)
     optimizers = [OptimizerSpec(table.optimizer or "sgd", lr=1e-6, eps=1e-3) for table in tables]
     layouts = [plan.layouts[table.name] for table in tables]
     backend = checked_backend(group, group.device, "auto", tables, optimizers)
@@ -129,7 +130,8 @@ def measure_step(plan: Plan, group: Group) -> Timing:
             elif updates:
                 store.update(bags, layout.replies, vectors, small_step, memo)
 
-    whole, lookup = slowest_rank_ms(step, group), slowest_rank_ms(lambda: stores_alone(False), group)
+    whole = slowest_rank_ms(step, group)
+    lookup = slowest_rank_ms(lambda: stores_alone(False), group)
     return Timing(
         slowest_rank_ms(route, group),
         lookup,

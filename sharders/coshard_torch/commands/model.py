@@ -33,7 +33,9 @@ _OPTIMIZERS = {
     "rowwise_adagrad": RowWiseAdagrad,
     "adam": torch.optim.Adam,
 }
-_HIDDEN, _WIDTH, _MOST_INTERACTING = 64, 16, 32
+_HIDDEN = 64
+_WIDTH = 16
+_MOST_INTERACTING = 32
 
 
 def with_module_names(plan: Plan) -> Plan:
@@ -43,7 +45,9 @@ def with_module_names(plan: Plan) -> Plan:
         raise InputError(
             f"the plan {kind}, so this command cannot train it; use sharding_plan in your own script"
         )
-    taken, tables, layouts = set(dir(nn.ModuleDict())), [], {}
+    taken = set(dir(nn.ModuleDict()))
+    tables = []
+    layouts = {}
     for name, table in plan.tables.items():
         safe = name.replace(".", "_")
         while safe in taken or (safe != name and safe in plan.tables):
@@ -91,10 +95,8 @@ class Embeddings(nn.Module):
 
     def batch(self, samples: Samples, device: torch.device) -> ModelInput:
         names = [name for table in self._given for name in table.feature_names]
-        ids, lengths = (
-            dict(zip(names, samples.ids, strict=True)),
-            dict(zip(names, samples.lengths, strict=True)),
-        )
+        ids = dict(zip(names, samples.ids, strict=True))
+        lengths = dict(zip(names, samples.lengths, strict=True))
         features = {}
         for name, members in self._members.items():
             keys = [key for table in members for key in table.feature_names]
@@ -144,7 +146,8 @@ class Dlrm(nn.Module):
         )
 
     def forward(self, batch: ModelInput) -> Tensor:
-        embedded, bottom = self.sparse(batch.features), self.bottom(batch.dense)
+        embedded = self.sparse(batch.features)
+        bottom = self.bottom(batch.dense)
         if len(self._widths) > 1:
             embedded = embedded.index_select(1, self._by_width.to(embedded.device))
         spans = zip(self.project, embedded.split(self._spans, dim=1), self._widths, strict=True)
@@ -234,7 +237,8 @@ def _collection(tables: list[Table], device: torch.device) -> nn.Module:
 
 
 def _mean_of_sequences(sequences: Any) -> Tensor:
-    vectors, lengths = sequences.values(), sequences.lengths().long()
+    vectors = sequences.values()
+    lengths = sequences.lengths().long()
     sample = torch.repeat_interleave(lengths, output_size=len(vectors))
     sums: Tensor = vectors.new_zeros(len(lengths), vectors.shape[1]).index_add(0, sample, vectors)
     return sums / lengths.clamp(min=1).unsqueeze(1)

@@ -40,7 +40,8 @@ def small_cases() -> dict[str, Case]:
     def table(**fields: Any) -> Table:
         return Table(name="t", num_embeddings=1, embedding_dim=1, **fields)
 
-    adagrad, by_row = OptimizerSpec("adagrad", 0.1, 1e-3), OptimizerSpec("rowwise_adagrad", 0.1, 1e-3)
+    adagrad = OptimizerSpec("adagrad", 0.1, 1e-3)
+    by_row = OptimizerSpec("rowwise_adagrad", 0.1, 1e-3)
     return {
         "bags": case_like(table(), by_row, [128, 44, 16], bags=40),
         "means in fp16": case_like(table(pooling="mean", data_type="fp16"), OptimizerSpec(lr=0.1), [16, 7]),

@@ -60,7 +60,8 @@ def _least_bytes(call: Call) -> int:
             first.ids.nbytes * (1 + 2 * others[0].layers) + first.lengths.nbytes + 8 * len(first.lengths)
         )
     if call.name in ("pack", "unpack"):
-        message, requests = (others[1] if call.name == "pack" else first), others[0].host
+        message = others[1] if call.name == "pack" else first
+        requests = others[0].host
         return len(message) + 8 * int(requests["ids"].sum() + requests["lengths"].sum())
     if call.name in ("assemble", "scatter"):
         return _piece_bytes(others[1])
@@ -79,7 +80,8 @@ def _least_bytes(call: Call) -> int:
 
 
 def _piece_bytes(pieces: DeviceAssembly) -> int:
-    found, vectors = pieces.pieces.host, pieces.blocks.host["vectors"]
+    found = pieces.pieces.host
+    vectors = pieces.blocks.host["vectors"]
     in_blocks = np.add.reduceat(vectors, found["first_block"])
     return 4 * int(found["width"] @ (found["height"] + in_blocks))
 
@@ -92,5 +94,6 @@ def _values_read(storage: Storage, bags: Bags) -> Iterator[int]:
 
 def _request_bytes(storage: Storage, bags: Bags, replies: Records) -> int:
     span = storage.shape.replies
-    own, ids = replies.host[span.start : span.stop], bags.id_edges[span.stop] - bags.id_edges[span.start]
+    own = replies.host[span.start : span.stop]
+    ids = bags.id_edges[span.stop] - bags.id_edges[span.start]
     return int(8 * ids + own["vectors"] @ (8 + 4 * storage.shape.tiles["width"][own["tile"]]))

@@ -160,7 +160,8 @@ def _made_by(name: str, arguments: tuple[Any, ...], returned: Any) -> Iterator[T
     elif name == "look_up":
         storage, _, replies, vectors = arguments
         for reply in replies.host[storage.shape.replies.start : storage.shape.replies.stop]:
-            buffer, width = vectors[reply["in_output"]], storage.shape.tiles["width"][reply["tile"]]
+            buffer = vectors[reply["in_output"]]
+            width = storage.shape.tiles["width"][reply["tile"]]
             yield buffer[reply["at"] :].as_strided((reply["vectors"], width), (reply["stride"], 1))
     elif name in ("assemble", "scatter") and len(arguments) > 3:
         yield arguments[name == "assemble"]

@@ -141,10 +141,12 @@ def describe_tables(
     """
     if not collections:
         raise InputError("the model has no module that these sharders shard")
-    names, stated = planned_names(collections), stated or {}
+    names = planned_names(collections)
+    stated = stated or {}
     if unknown := sorted(set(constraints) - {name for _, name in names}):
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
-    has_ours, prefetches = plan_target(collections, stated) == NATIVE.name, False
+    has_ours = plan_target(collections, stated) == NATIVE.name
+    prefetches = False
     tables = []
     unsplit = []
     for collection in collections:
@@ -162,7 +164,8 @@ def describe_tables(
                     f"Coshard does not model a {type(collection.module).__name__}; "
                     "plan it with coshard_torch.Planner, which asks its sharder"
                 )
-            (config, weighted), wanted = configs[name], constraints.get(name)
+            config, weighted = configs[name]
+            wanted = constraints.get(name)
             try:
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))
                 is_asked = wants_column_splits(wanted) or (collection.path, name) in splittable

@@ -58,7 +58,8 @@ class Continuity:
         self.running: dict[TableKey, Running] = {}
         for collection in collections:
             for name, weight in collection.weights.items():
-                key, shape = (collection.path, name), (weight.shape[0], weight.shape[-1])
+                key = (collection.path, name)
+                shape = (weight.shape[0], weight.shape[-1])
                 entry = (
                     self._stored_entry(self._stored, key)
                     if self._stored
@@ -116,7 +117,8 @@ class Continuity:
             name = planned_name(plan, *key)
         except InputError:
             return None
-        table, entry = plan.tables[name], table_plan(plan, name)
+        table = plan.tables[name]
+        entry = table_plan(plan, name)
         if table.options:
             entry = replace(entry, compute_kernel=chosen_option(table, entry.layout).compute_kernel)
         return replace(entry, dense_optimizer_only=True) if plan.runner_of(table).is_stock else entry

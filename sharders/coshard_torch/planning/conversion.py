@@ -141,7 +141,8 @@ def to_sharding_plan(
         names = {name: planned_name(plan, collection.path, name) for name in collection.weights}
         for name, planned in names.items():
             unused.pop(planned, None)
-            shape, table = tuple(collection.weights[name].shape), plan.tables[planned]
+            shape = tuple(collection.weights[name].shape)
+            table = plan.tables[planned]
             if table.inference and not table.options and name in collection.configs:
                 # A quantised module lists its weights as bytes, with or without their scales.
                 shape = shape[0], collection.configs[name][0].embedding_dim

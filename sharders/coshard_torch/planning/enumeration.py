@@ -57,7 +57,9 @@ class Enumeration:
         constraints: Mapping[str, Any],
         enumerator: Any = None,
     ) -> None:
-        self._machine, self._batch_size, self._constraints = machine, batch_size, constraints
+        self._machine = machine
+        self._batch_size = batch_size
+        self._constraints = constraints
         self.tables: dict[TableKey, Table] = {}
         self.options: dict[TableKey, list[Any]] = {}
         # By collection, the tables that TorchRec's plain sharders run.
@@ -112,7 +114,8 @@ class Enumeration:
         """TorchRec's option for each table, with the plan's ranks filled in."""
         found = []
         for key, options in self.options.items():
-            table, layout = plan.tables[names[key]], plan.layouts[names[key]]
+            table = plan.tables[names[key]]
+            layout = plan.layouts[names[key]]
             found.append(option := copy.copy(options[layout.option or 0]))
             option.shards = [copy.copy(shard) for shard in option.shards]
             for shard, rank in zip(option.shards, shard_ranks(table, layout).tolist(), strict=True):
@@ -134,7 +137,8 @@ class Enumeration:
         return found
 
     def _by_default(self, model: nn.Module, collections: Sequence[Collection]) -> list[Any]:
-        machine, found = self._machine, []
+        machine = self._machine
+        found = []
         wanted = {
             (collection.path, name): collection.sharder
             for collection in collections
@@ -164,7 +168,9 @@ class Enumeration:
     def _add(self, collection: Collection, name: str, options: list[Any]) -> None:
         # TorchRec lists them in the order of a set, which differs from one process to the next.
         options = sorted(options, key=lambda each: (each.sharding_type, each.compute_kernel))
-        key, first, config = (collection.path, name), options[0], collection.configs.get(name, (None,))[0]
+        key = (collection.path, name)
+        first = options[0]
+        config = collection.configs.get(name, (None,))[0]
         if len(first.tensor.shape) != 2:
             raise InputError(
                 f"table {name!r} has the shape {tuple(first.tensor.shape)}; only matrices are planned"
@@ -182,7 +188,8 @@ class Enumeration:
             if first.dependency is None or self._machine.pods == 1
             else first.dependency or "tower",
         }
-        self.tables[key], self.options[key] = validate(Table, Document(f"table {name!r}", data)), options
+        self.tables[key] = validate(Table, Document(f"table {name!r}", data))
+        self.options[key] = options
         if _is_plain(collection, name):
             self._plain[collection.path].append(table_of(*collection.configs[name]))
         sound = [
@@ -226,7 +233,8 @@ def _is_plain(collection: Collection, name: str) -> bool:
 
 def _is_modelled(collection: Collection, name: str, wanted: Any) -> bool:
     """Whether the table is an ordinary one, in one of fbgemm's ordinary kernels."""
-    sharder, config = collection.sharder, collection.configs.get(name, (None,))[0]
+    sharder = collection.sharder
+    config = collection.configs.get(name, (None,))[0]
     if collection.is_ours:
         return True
     if not isinstance(collection.module, _MODELLED) or config is None:
@@ -253,7 +261,8 @@ def _add_storage(option: Any, by_tier: Mapping[str, int]) -> None:
 
 def _stated(option: Any, ddr_per_disk_byte: float = 0.0) -> StatedOption:
     def described(shard: Any) -> dict[str, Any]:
-        perf, storage = shard.perf, shard.storage
+        perf = shard.perf
+        storage = shard.storage
         if perf is None or storage is None:
             raise InputError(
                 f"table {option.name!r}: the enumerator left a shard without its perf or its storage"

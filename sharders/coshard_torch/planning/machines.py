@@ -112,9 +112,11 @@ def _of_stock(topology: Any, profile: HardwareProfile | None) -> Machine:
     unset = make_topology(
         world_size=topology.world_size, compute_device="cpu" if topology.compute_device == "cpu" else "cuda"
     )
-    given, defaults = _capacities(topology), _capacities(unset)
+    given = _capacities(topology)
+    defaults = _capacities(unset)
     for name in (name for name, default in OPTIONAL_ARGUMENTS.items() if isinstance(default, float)):
-        given[name], defaults[name] = getattr(topology, name), getattr(unset, name)
+        given[name] = getattr(topology, name)
+        defaults[name] = getattr(unset, name)
     if topology.compute_device == "cpu":
         del given["hbm_cap"]
     # A default gives way to the profile. Without one it is kept, since it may be a vendor's.

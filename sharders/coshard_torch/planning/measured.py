@@ -18,7 +18,8 @@ def with_measured(found: Workload, measured: Workload) -> Workload:
     by_feature = {
         feature: (table, at) for table in measured.tables for at, feature in enumerate(table.feature_names)
     }
-    tables, unmatched = [], []
+    tables = []
+    unmatched = []
     for table in found.tables:
         same = measured.resolved_tables.get(table.name) or measured.resolved_tables.get(
             table.name.rpartition(".")[2]

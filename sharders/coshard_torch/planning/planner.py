@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -141,17 +140,20 @@ class Planner(ShardingPlanner):
             try:
                 plan, stated = self._search(module, sharders, collections, group)
                 # As in TorchRec, a sharder's own entries travel pickled, since they may be of any class.
-                outcome = {"plan": plan and plan.to_json(), "stated": pickle.dumps(stated).hex()}
+                outcome = {"plan": plan and plan.to_json(), "stated": stated}
             except Exception as error:  # Whatever it was, the other ranks must not be left waiting.
                 expected = isinstance(error, CoshardError | PlannerError)
                 outcome["error"] = str(error) if expected else f"planning failed on rank 0: {error!r}"
-                outcome["proved"], cause = getattr(error, "proved", None), error
+                outcome["proved"] = getattr(error, "proved", None)
+                cause = error
                 outcome["constraints_at_fault"] = getattr(error, "constraints_at_fault", False)
-        outcome = group.broadcast_data(outcome)
+        shared = [outcome]
+        dist.broadcast_object_list(shared, group.to_world_rank(0), group.process_group, group.device)
+        (outcome,) = shared
         with _as_planner_errors():
             if "error" not in outcome:
                 plan = outcome["plan"] and Plan.from_document(parse_document(outcome["plan"], "plan.json"))
-                return self._adopt(plan, pickle.loads(bytes.fromhex(outcome["stated"])), collections)
+                return self._adopt(plan, outcome["stated"], collections)
             if outcome["proved"] is None:
                 raise InputError(outcome["error"]) from cause
             raise NoPlanError(
@@ -190,7 +192,8 @@ def _as_planner_errors() -> Iterator[None]:
         unplanned = _Unplanned(
             str(error), PlannerErrorType.STRICT_CONSTRAINTS if error.constraints_at_fault else kind
         )
-        unplanned.proved, unplanned.constraints_at_fault = error.proved, error.constraints_at_fault
+        unplanned.proved = error.proved
+        unplanned.constraints_at_fault = error.constraints_at_fault
         raise unplanned from None
     except InputError as error:
         raise _Refused(str(error), PlannerErrorType.STRICT_CONSTRAINTS) from error.__cause__

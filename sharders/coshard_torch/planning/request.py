@@ -70,14 +70,19 @@ class Request:
         collections: list[Collection],
         machine: Machine,
     ) -> None:
-        self._wishes, self._model, self._sharders, self._began = wishes, model, sharders, time.perf_counter()
-        self._machine, self._topology = machine, stock_topology(machine, given=wishes.topology)
+        self._wishes = wishes
+        self._model = model
+        self._sharders = sharders
+        self._began = time.perf_counter()
+        self._machine = machine
+        self._topology = stock_topology(machine, given=wishes.topology)
         self._listed = listed = Enumeration(
             model, sharders, collections, machine, wishes.batch_size, wishes.constraints, wishes.enumerator
         )
         if wishes.enumerator is not None:
             collections = with_only(collections, listed.tables)
-        self.collections, self._names = collections, planned_names(collections)
+        self.collections = collections
+        self._names = planned_names(collections)
         self._continuity = None
         if wishes.start_from is not None and collections:
             self._continuity = Continuity(wishes.start_from, collections, machine.world_size)
@@ -175,7 +180,9 @@ class Request:
         return plan
 
     def _search(self, splittable: Container[TableKey]) -> Plan:
-        wishes, collections, continuity = self._wishes, self.collections, self._continuity
+        wishes = self._wishes
+        collections = self.collections
+        continuity = self._continuity
         workload = describe_tables(
             collections,
             wishes.batch_size,

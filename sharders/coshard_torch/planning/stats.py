@@ -27,17 +27,21 @@ def modelled_option(plan: Plan, planned: str, collection: Collection, name: str)
 
     A layout that TorchRec lacks goes by the nearest of its types.
     """
-    table, layout, cost = plan.tables[planned], plan.layouts[planned], plan.estimate.by_table[planned]
+    table = plan.tables[planned]
+    layout = plan.layouts[planned]
+    cost = plan.estimate.by_table[planned]
     if collection.is_ours:
         nearest = {"table_wise": "table_wise", "column_wise": "column_wise", "replicated": "data_parallel"}
         stock = StockSharding.of(table.shape, layout, nearest.get(kind_of(layout, table.shape), "row_wise"))
     else:
         stock = stock_target_of(table).sharding(table, layout, plan.machine)
     backward = list(plan.estimate.model.formulas.gradient_loads) if not table.inference else []
-    sharing, shards = Counter(shard.rank for shard in stock.shards), []
+    sharing = Counter(shard.rank for shard in stock.shards)
+    shards = []
     for offsets, sizes, rank in stock.shards:
         loads = cost.held[:, np.searchsorted(cost.ranks, rank)] / sharing[rank]
-        device, host = round(loads[list(DEVICE_MEMORY)].sum()), round(loads[Load.HOST])
+        device = round(loads[list(DEVICE_MEMORY)].sum())
+        host = round(loads[Load.HOST])
         perf = Perf(
             fwd_compute=float(loads[_FORWARD].sum()),
             fwd_comms=float(loads[_VECTORS].sum()),

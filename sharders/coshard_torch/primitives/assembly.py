@@ -48,7 +48,8 @@ def scatter(
     For the gradient [g0, g1], both blocks of the first example get [g0, g1]. The distinct ids' blocks get
     [g0] and [g0 + g1, g1].
     """
-    blocks, width = _blocks(pieces)[1], np.repeat(pieces.pieces.host["width"], pieces.pieces.host["blocks"])
+    blocks = _blocks(pieces)[1]
+    width = np.repeat(pieces.pieces.host["width"], pieces.pieces.host["blocks"])
     for (each_width, grain), chosen in groups(width, np.gcd(width, blocks["at"])):
         starts = Runs(blocks["vectors"] * chosen, arena.device).positions(blocks["at"], each_width)
         Rows(arena, starts, each_width, grain).clear()
@@ -84,7 +85,8 @@ def _terms(
     arena: Tensor, output: Tensor, pieces: DeviceAssembly, routed: Routed | None, scales: Tensor | None
 ) -> Iterator[_Terms]:
     owner, blocks = _blocks(pieces)
-    in_order, blocks = owner[owner["gathers"] == 0], blocks[owner["gathers"] == 0]
+    in_order = owner[owner["gathers"] == 0]
+    blocks = blocks[owner["gathers"] == 0]
     grains = _grains(in_order), np.gcd(in_order["width"], blocks["at"])
     for (width, output_grain, arena_grain), chosen in groups(in_order["width"], *grains):
         by_row = Runs(in_order["height"] * chosen, output.device)
@@ -102,7 +104,8 @@ def _gathered_terms(
 ) -> Iterator[_Terms]:
     """One term for each id."""
     owner, blocks = _blocks(pieces)
-    found, batch = pieces.pieces.host, routed.batch
+    found = pieces.pieces.host
+    batch = routed.batch
     firsts = starts_of(found["blocks"])
     is_used = found["gathers"] * (np.add.reduceat(blocks["vectors"], firsts) > 0)
     grains = _grains(found), np.gcd.reduceat(np.gcd(owner["width"], blocks["at"]), firsts)
@@ -120,7 +123,8 @@ def _gathered_terms(
             row = bag_of_id.index_select(0, position) - by_id.repeat(found["first_bag"])
         else:
             row = position - by_id.repeat(found["first_id"])
-        factors, is_weighted = _scales(scales, found, by_id, row), None
+        factors = _scales(scales, found, by_id, row)
+        is_weighted = None
         if batch.weights is not None:
             is_weighted = by_id.repeat(found["merges_repeats"] == 1)
             weights = torch.where(is_weighted, batch.weights[position], 1)

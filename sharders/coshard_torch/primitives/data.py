@@ -186,4 +186,5 @@ NOISE_LEVELS = 2**13
 NOISE_STRIDE = 5063
 # The gap between fp16 values is HALF_PRECISION times a value's power of two, and never below SMALLEST_HALF.
 EXPONENT_BITS = 0x7F800000
-HALF_PRECISION, SMALLEST_HALF = 2.0**-10, 2.0**-24
+HALF_PRECISION = 2.0**-10
+SMALLEST_HALF = 2.0**-24

@@ -61,7 +61,8 @@ class Runs:
     """
 
     def __init__(self, counts: Ints, device: torch.device) -> None:
-        self._edges, self._device = edges_of(counts), device
+        self._edges = edges_of(counts)
+        self._device = device
         self.total = int(self._edges[-1])
         self._owner = owners(upload(self._edges, device), self.total)
 
@@ -79,11 +80,13 @@ def stable_order(keys: Tensor, limit: int) -> Tensor:
     if keys.device.type != "npu":
         return (keys.int() if limit <= 2**31 else keys).argsort(stable=True)
     # An NPU sorts only floats on its vector cores, so it sorts by one exact digit at a time.
-    order, place = torch.arange(len(keys), device=keys.device), 1
+    order = torch.arange(len(keys), device=keys.device)
+    place = 1
     while place < limit:
         high = keys.index_select(0, order).div(place, rounding_mode="floor")
         digit = high - high.div(_EXACT_IN_FLOAT, rounding_mode="floor") * _EXACT_IN_FLOAT
-        order, place = order.index_select(0, digit.float().argsort(stable=True)), place * _EXACT_IN_FLOAT
+        order = order.index_select(0, digit.float().argsort(stable=True))
+        place = place * _EXACT_IN_FLOAT
     return order
 
 
@@ -142,6 +145,7 @@ def add_rows(target: Rows, source: Rows, factors: Tensor | None = None, absent: 
 
 def dot_products(first: Rows, second: Rows) -> Tensor:
     """Of each pair of rows, on the device of the second."""
-    step, device = chunk_rows(first.width, second.flat.device), second.flat.device
+    step = chunk_rows(first.width, second.flat.device)
+    device = second.flat.device
     chunks = (slice(start, start + step) for start in range(0, max(len(first.starts), 1), step))
     return torch.cat([(first.read(rows).to(device) * second.read(rows)).sum(dim=1) for rows in chunks])

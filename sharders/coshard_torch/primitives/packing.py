@@ -17,7 +17,9 @@ def pack(routed: Routed, requests: Records, message: Tensor) -> None:
 
     The rows 2 3 2 of a small tile, in bags of lengths 1 and 2, become the five bytes 2 3 2 1 2.
     """
-    sent, batch, device = requests.host, routed.batch, message.device
+    sent = requests.host
+    batch = routed.batch
+    device = message.device
     lengths_at, weights_at = sections(sent)
 
     def write(source: Tensor, first: Ints, counts: Ints, at: Ints, dtype: torch.dtype) -> None:
@@ -46,7 +48,8 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
     102 103 102. The offsets are 0 1 1 3, or 0 1 3 if empty bags are skipped. Without lengths they are 0 1 2
     3.
     """
-    received, device = requests.host, message.device
+    received = requests.host
+    device = message.device
     lengths_at, weights_at = sections(received)
 
     def read(into: Tensor, first: Ints, counts: Ints, at: Ints, dtype: torch.dtype) -> None:
@@ -54,7 +57,8 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
             values = message.index_select(0, Runs(counts * dtype.itemsize, device).positions(at)).view(dtype)
             into.index_copy_(0, Runs(counts, device).positions(first), values.to(into.dtype))
 
-    by_id, by_length = Runs(received["ids"], device), Runs(received["lengths"], device)
+    by_id = Runs(received["ids"], device)
+    by_length = Runs(received["lengths"], device)
     rows = torch.empty(by_id.total, dtype=torch.int64, device=device)
     for (size,), chosen in groups(received["id_bytes"]):
         read(rows, received["first_id"], received["ids"] * chosen, received["at"], _INTEGERS[size])

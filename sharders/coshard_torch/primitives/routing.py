@@ -30,7 +30,9 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
 
     Bad ids and lengths are flagged in the tally. After bad lengths nothing else in it may be used.
     """
-    ids, lengths, size = batch.ids, batch.lengths, len(batch.ids)
+    ids = batch.ids
+    lengths = batch.lengths
+    size = len(batch.ids)
     by_bag = lanes.lanes.derived("by bag", lambda: _ByBag.of(lanes, len(lengths)))
     offsets = offsets_of(lengths.clamp(0, size)).clamp(0, size)
     flags = ((lengths.sum() != size) | (lengths < 0).any()) * int(Signal.BAD_LENGTHS)
@@ -39,11 +41,14 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     is_bad = ((ids[: len(bag)] < 0) | (ids[: len(bag)] >= limit)) & (limit != _UNCHECKED)
     longest = torch.cat([lengths * by_bag.sends_length, lengths.new_zeros(1)]).max()
 
-    of_lane, lane = lanes.lanes.column, lanes.parts.column("lane")
+    of_lane = lanes.lanes.column
+    lane = lanes.parts.column("lane")
     lane_first = offsets.index_select(0, of_lane("first_bag"))
     lane_ids = offsets.index_select(0, of_lane("first_bag") + of_lane("bags")) - lane_first
-    first, sent = lane_first[lane], lane_ids[lane]
-    vectors, nothing = sent, torch.empty(0, dtype=torch.int32, device=ids.device)
+    first = lane_first[lane]
+    sent = lane_ids[lane]
+    vectors = sent
+    nothing = torch.empty(0, dtype=torch.int32, device=ids.device)
     routed = Routed(batch, offsets, nothing, nothing, ids[:0], batch.weights, nothing)
     if lanes.layers:
         routed, counts = _sort(routed, lanes, by_bag.lane.index_select(1, bag).flatten(), bag)
@@ -74,7 +79,8 @@ class _ByBag(NamedTuple):
     @classmethod
     def of(cls, lanes: Lanes, bags: int) -> _ByBag:
         found: RecordArray = lanes.lanes.host
-        rows, sends_length = np.full(bags, _UNCHECKED), np.zeros(bags, dtype=bool)
+        rows = np.full(bags, _UNCHECKED)
+        sends_length = np.zeros(bags, dtype=bool)
         lane = np.full((lanes.layers, bags), -1)
         for number in np.argsort(-found["rows"]).tolist():
             each = found[number]
@@ -92,7 +98,8 @@ def locate(nodes: Records, depth: int, node: Tensor, ids: Tensor) -> tuple[Tenso
     Division rounds down, never toward zero: an Ascend 910B does the latter in float32, even for int64.
     """
     for _ in range(depth):
-        block, fanout = nodes.column("block")[node], nodes.column("fanout")[node]
+        block = nodes.column("block")[node]
+        fanout = nodes.column("fanout")[node]
         blocks = ids.div(block, rounding_mode="floor").minimum(nodes.column("last_block")[node])
         rounds = blocks.div(fanout, rounding_mode="floor")
         node = nodes.column("first_child")[node] + blocks - rounds * fanout
@@ -104,8 +111,12 @@ def _sort(
     routed: Routed, lanes: Lanes, lane: Tensor, bag: Tensor
 ) -> tuple[Routed, tuple[Tensor, Tensor, Tensor]]:
     """Takes each entry's lane. Gives, for each part, where its run starts, and its ids and its vectors."""
-    batch, parts, in_a_lane = routed.batch, len(lanes.parts), lane >= 0
-    ids, bag, lane = batch.ids[: len(bag)].repeat(lanes.layers), bag.repeat(lanes.layers), lane.clamp(min=0)
+    batch = routed.batch
+    parts = len(lanes.parts)
+    in_a_lane = lane >= 0
+    ids = batch.ids[: len(bag)].repeat(lanes.layers)
+    bag = bag.repeat(lanes.layers)
+    lane = lane.clamp(min=0)
 
     def of_lane(field: str) -> Tensor:
         return lanes.lanes.column(field).index_select(0, lane)
@@ -113,7 +124,8 @@ def _sort(
     in_range = (ids >= 0) & (ids < of_lane("rows"))
     root = torch.where(in_a_lane, torch.where(in_range, of_lane("root"), BAD_ID_LEAF), NO_PART_LEAF)
     part_in_lane, row = locate(lanes.nodes, lanes.depth, root, ids * in_range)
-    is_sent, merges = part_in_lane > NO_PART, of_lane("merges_repeats") == 1
+    is_sent = part_in_lane > NO_PART
+    merges = of_lane("merges_repeats") == 1
     # Entries that are not sent count toward one more part and one more length, which are then dropped.
     part = torch.where(is_sent, of_lane("first_part") + part_in_lane, parts)
     length = of_lane("first_length") + part_in_lane * of_lane("bags") + bag - of_lane("first_bag")
@@ -128,10 +140,8 @@ def _sort(
     key, part, row, bag, merges = (each.index_select(0, order) for each in (key, part, row, bag, merges))
 
     starts_vector = changes(key) | (~merges & (changes(bag) | ~skips))
-    entries, vectors = (
-        count_by(part, torch.ones_like(part), parts + 1),
-        count_by(part, starts_vector, parts + 1),
-    )
+    entries = count_by(part, torch.ones_like(part), parts + 1)
+    vectors = count_by(part, starts_vector, parts + 1)
     first = offsets_of(entries)[:-1]
     number = running_sum(starts_vector) - 1 - offsets_of(vectors).index_select(0, part)
     vector = torch.where((starts_vector | merges) & (part < parts), number, -1)

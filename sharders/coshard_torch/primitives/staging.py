@@ -29,7 +29,8 @@ class Staging(NamedTuple):
     def of(cls, replies: Records, stack: Stack) -> Staging:
         def make() -> Staging:
             own = replies.host[stack.replies.start : stack.replies.stop]
-            first, width = int(own["first_vector"][0]), np.full(len(own), stack.width)
+            first = int(own["first_vector"][0])
+            width = np.full(len(own), stack.width)
             source = (own["first_vector"] - first) * width
             in_arena, in_output = (
                 DeviceAssembly.of(
@@ -47,7 +48,8 @@ class Staging(NamedTuple):
     def bags(self, bags: Bags) -> tuple[Tensor, Tensor, Tensor | None]:
         """The stack's rows, offsets and weights, each counted from the stack's own first."""
         first, stop = bags.id_edges[[self.stack.replies.start, self.stack.replies.stop]].tolist()
-        rows, offsets = bags.rows[first:stop], bags.offsets[self.vectors.start : self.vectors.stop + 1]
+        rows = bags.rows[first:stop]
+        offsets = bags.offsets[self.vectors.start : self.vectors.stop + 1]
         return (
             rows - self.stack.rows.start if self.stack.rows.start else rows,
             offsets - first if first else offsets,

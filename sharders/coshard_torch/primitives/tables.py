@@ -57,12 +57,15 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
     The reference makes the host wait, to learn how many rows are distinct.
     """
     for ids in _ids_by_stack(storage, bags, replies):
-        stack, by_vector = ids.staging.stack, ids.staging.collect(gradients, scatter)
+        stack = ids.staging.stack
+        by_vector = ids.staging.collect(gradients, scatter)
         order = stable_order(ids.row, len(stack.rows))
-        row, vector = ids.row.index_select(0, order), ids.vector.index_select(0, order)
+        row = ids.row.index_select(0, order)
+        vector = ids.vector.index_select(0, order)
         weights = None if ids.weights is None else ids.weights.index_select(0, order)
         is_first = changes(row)
-        firsts, number = is_first.nonzero().squeeze(1), running_sum(is_first) - 1
+        firsts = is_first.nonzero().squeeze(1)
+        number = running_sum(is_first) - 1
         step = chunk_rows(stack.width, row.device)
         edges = [0, *(firsts[step::step].tolist() if len(firsts) > step else []), len(row)]
         for start, ids_of_chunk in zip(

@@ -53,7 +53,9 @@ def write_safetensors(path: Path, tensors: Sequence[Streamed]) -> None:
     The format is the header's length, JSON, and values.
     """
     # The widest types come first, so that each tensor starts at a multiple of its own values' size.
-    tensors, header, start = sorted(tensors, key=lambda each: -each.dtype.itemsize), {}, 0
+    tensors = sorted(tensors, key=lambda each: -each.dtype.itemsize)
+    header = {}
+    start = 0
     for each in tensors:
         if each.dtype not in _TYPE_NAMES:
             raise InputError(f"{each.key} is of type {each.dtype}, which cannot be exported; pass --tables")

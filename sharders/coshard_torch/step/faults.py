@@ -31,8 +31,10 @@ def malformed(batch: Batch, refusal: str, group: Group) -> InputError:
 
 def bad_id(batch: Batch, lanes: RecordArray, tables: Sequence[Table], group: Group) -> IdOutOfRangeError:
     """Every rank calls this, and gets the same error."""
-    ids, offsets = batch.ids.cpu().numpy(), edges_of(batch.lengths.cpu().numpy())
-    features, found = [(table, name) for table in tables for name in table.feature_names], None
+    ids = batch.ids.cpu().numpy()
+    offsets = edges_of(batch.lengths.cpu().numpy())
+    features = [(table, name) for table in tables for name in table.feature_names]
+    found = None
     for lane in lanes[::-1]:
         own = ids[offsets[lane["first_bag"]] : offsets[lane["first_bag"] + lane["bags"]]]
         if len(bad := np.extract((own < 0) | (own >= lane["rows"]), own)):

@@ -17,7 +17,9 @@ def without_tables(
     is_kept = np.array(
         [held.table not in tables for store in routing.stores for held in store.held], dtype=bool
     ).repeat(np.concatenate([store.tiles["replies"] for store in routing.stores]))
-    old, new, id_counts = replies.host, replies.host.copy(), np.diff(bags.id_edges) * is_kept
+    old = replies.host
+    new = replies.host.copy()
+    id_counts = np.diff(bags.id_edges) * is_kept
     new["vectors"] *= is_kept
     new["first_vector"] = starts_of(new["vectors"])
     ids = Runs(id_counts, replies.device).positions(bags.id_edges[:-1])

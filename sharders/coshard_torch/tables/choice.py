@@ -40,8 +40,10 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
 
 
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:
-    on_cpu, optimizer = device.type == "cpu", store_optimizer(shape)
-    widest, odd = shape.stacks[0].width, [stack.width for stack in shape.stacks if stack.width % 4]
+    on_cpu = device.type == "cpu"
+    optimizer = store_optimizer(shape)
+    widest = shape.stacks[0].width
+    odd = [stack.width for stack in shape.stacks if stack.width % 4]
     obstacles = {
         f"it does not run on {device.type}": device.type not in ("cpu", "cuda"),
         "it is not installed": _fbgemm_build() is None,

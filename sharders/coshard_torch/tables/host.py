@@ -30,7 +30,8 @@ class HostStore(FlatStore):
     def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> Bags | None:  # type: ignore[override]
         if not self.shape.stacks:
             return None
-        on_host, (packed, sizes) = _to_host(bags), self._packed(replies)
+        on_host = _to_host(bags)
+        packed, sizes = self._packed(replies)
         sums = allocate(sum(sizes), torch.float32, _CPU)
         super().look_up(on_host, packed, Vectors(sums, sums[:0]), expected)
         for stack, part in zip(
@@ -55,9 +56,11 @@ class HostStore(FlatStore):
 
     def _packed(self, replies: Records) -> tuple[Records, list[int]]:
         """The replies with their places in the host's buffer, and how much of it each stack takes."""
-        packed, span = replies.host.copy(), self.shape.replies
+        packed = replies.host.copy()
+        span = self.shape.replies
         own = packed[span.start : span.stop]
-        own["stride"], own["in_output"] = self.shape.tiles["width"][own["tile"]], 0
+        own["stride"] = self.shape.tiles["width"][own["tile"]]
+        own["in_output"] = 0
         sizes = own["vectors"] * own["stride"]
         own["at"] = starts_of(sizes)
         return Records(packed, _CPU), [

@@ -69,9 +69,11 @@ def _move_in_order(
         tallest = max(tallest, 0 if piece.gathers else piece.height)
     for first in range(share * _ROWS_AT_ONCE, tallest, shares * _ROWS_AT_ONCE):
         for piece in pieces:
-            width, rows = piece.width, range(first, min(first + _ROWS_AT_ONCE, piece.height))
+            width = piece.width
+            rows = range(first, min(first + _ROWS_AT_ONCE, piece.height))
             for term in range(0 if piece.gathers else piece.blocks):
-                block_at, adds = blocks[piece.first_block + term].at, piece.adds or term
+                block_at = blocks[piece.first_block + term].at
+                adds = piece.adds or term
                 if forward:
                     streams = (
                         piece.blocks == 1 and not adds and can_stream(output, piece.at, piece.stride, width)
@@ -79,8 +81,10 @@ def _move_in_order(
                 else:
                     streams = can_stream(arena, block_at, width, width)
                 for row in rows:
-                    in_output, in_arena = piece.at + row * piece.stride, block_at + row * width
-                    scale, soon = _scale(scales, piece, row), in_output + _ROWS_AHEAD * piece.stride
+                    in_output = piece.at + row * piece.stride
+                    in_arena = block_at + row * width
+                    scale = _scale(scales, piece, row)
+                    soon = in_output + _ROWS_AHEAD * piece.stride
                     if forward and streams:
                         stream_row(
                             output, in_output, arena, in_arena, width, scale, in_arena + _ROWS_AHEAD * width
@@ -111,15 +115,20 @@ def _gather(
     for piece in pieces:
         if not piece.gathers:
             continue
-        width, layer, own = piece.width, piece.layer * offsets[-1], blocks[piece.first_block :]
-        ahead, last = rows_ahead(width), layer + piece.first_id + piece.ids - 1
+        width = piece.width
+        layer = piece.layer * offsets[-1]
+        own = blocks[piece.first_block :]
+        ahead = rows_ahead(width)
+        last = layer + piece.first_id + piece.ids - 1
         streams = not piece.adds and can_stream(output, piece.at, piece.stride, width)
         for first in range(share * _ROWS_AT_ONCE, piece.height, shares * _ROWS_AT_ONCE):
             for row in range(first, min(first + _ROWS_AT_ONCE, piece.height)):
-                at, adds = piece.at + row * piece.stride, piece.adds != 0
+                at = piece.at + row * piece.stride
+                adds = piece.adds != 0
                 ids = _ids_of(offsets, piece, row)
                 for position in ids:
-                    entry, soon = layer + position, min(layer + position + ahead, last)
+                    entry = layer + position
+                    soon = min(layer + position + ahead, last)
                     if vector[entry] >= 0:
                         source = own[part[entry]].at + vector[entry] * width
                         soon_at = own[part[soon]].at + vector[soon] * width if vector[soon] >= 0 else source
@@ -151,12 +160,12 @@ def _spread_gathered(
     for piece in pieces:
         if not piece.gathers:
             continue
-        width, layer, own = piece.width, piece.layer * offsets[-1], blocks[piece.first_block :]
-        ahead, last, adds = (
-            rows_ahead(width),
-            layer + piece.first_id + piece.ids - 1,
-            piece.merges_repeats != 0,
-        )
+        width = piece.width
+        layer = piece.layer * offsets[-1]
+        own = blocks[piece.first_block :]
+        ahead = rows_ahead(width)
+        last = layer + piece.first_id + piece.ids - 1
+        adds = piece.merges_repeats != 0
         for block in own[: piece.blocks * adds]:
             for first in range(share * _VECTORS_AT_ONCE, block.vectors, shares * _VECTORS_AT_ONCE):
                 clear_row(
@@ -166,12 +175,11 @@ def _spread_gathered(
             at = piece.at + row * piece.stride
             prefetch_row(output, at + ahead * piece.stride, width)
             for position in _ids_of(offsets, piece, row):
-                entry, soon = layer + position, min(layer + position + ahead, last)
+                entry = layer + position
+                soon = min(layer + position + ahead, last)
                 if _is_mine(vector[entry], share, shares):
-                    target, is_next = (
-                        own[part[entry]].at + vector[entry] * width,
-                        _is_mine(vector[soon], share, shares),
-                    )
+                    target = own[part[entry]].at + vector[entry] * width
+                    is_next = _is_mine(vector[soon], share, shares)
                     soon_at = own[part[soon]].at + vector[soon] * width if is_next else target
                     factor = _scale(scales, piece, row) * _weight(weights, piece, position)
                     put_row(arena, target, output, at, width, factor, adds, arena, soon_at)

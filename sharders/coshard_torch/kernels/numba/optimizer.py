@@ -36,7 +36,9 @@ def step_row(
 
     Meanwhile the row that starts at `soon_at` is prefetched.
     """
-    scale, l2_decay, rate = spread(factor * np.float32(rule.scale)), spread(rule.l2_decay), spread(rule.rate)
+    scale = spread(factor * np.float32(rule.scale))
+    l2_decay = spread(rule.l2_decay)
+    rate = spread(rule.rate)
     if rule.squares_per_row:
         sums = spread(0.0)
         for column in range(0, width, LANES):
@@ -47,7 +49,8 @@ def step_row(
         squares[row] = rule.squares_kept * squares[row] + rule.squares_gain * total(sums) / width
         rate = rate / (square_root(spread(rule.squares_correction * squares[row])) + spread(rule.eps))
     for column in range(0, width, LANES):
-        here, left = at + column, width - column
+        here = at + column
+        left = width - column
         prefetch(weights, soon_at + column)
         old = load(weights, here, left)
         change = own = scale * load(gradient, gradient_at + column, left)

@@ -41,11 +41,13 @@ def _pack(
 ) -> None:
     for number in share_of(len(requests), share, shares):
         request = requests[number]
-        at, size = request.at, request.id_bytes
+        at = request.at
+        size = request.id_bytes
         rows = (sorted_rows if request.sorts else ids)[request.first_id :]
         for index in range(request.ids):
             _write(message, at + index * size, size, rows[index])
-        at, size = at + request.ids * size, request.length_bytes
+        at = at + request.ids * size
+        size = request.length_bytes
         if request.sorts:
             lengths = sorted_lengths[request.first_length :]
             for bag in range(request.lengths):
@@ -66,17 +68,24 @@ def _unpack(
 ) -> None:
     for number in share_of(len(requests), share, shares):
         request = requests[number]
-        at, size, first_row = request.at, request.id_bytes, request.first_row
-        own_rows, starts = rows[request.first_id :], offsets[request.first_vector :]
+        at = request.at
+        size = request.id_bytes
+        first_row = request.first_row
+        own_rows = rows[request.first_id :]
+        starts = offsets[request.first_vector :]
         for index in range(request.ids):
             own_rows[index] = first_row + _read(message, at + index * size, size)
-        at, size = at + request.ids * size, request.length_bytes
-        start, vector, keeps_all = request.first_id, 0, not request.skips_empty_bags
+        at = at + request.ids * size
+        size = request.length_bytes
+        start = request.first_id
+        vector = 0
+        keeps_all = not request.skips_empty_bags
         for bag in range(request.lengths):
             length = _read(message, at + bag * size, size)
             if length or keeps_all:
                 starts[vector] = start
-                start, vector = start + length, vector + 1
+                start = start + length
+                vector = vector + 1
         for index in range(0 if request.lengths else request.ids):
             starts[index] = start + index
         at += request.lengths * size

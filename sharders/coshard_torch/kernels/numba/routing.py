@@ -17,21 +17,24 @@ _VALUES_PER_ID = 16
 
 def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     found = Tally.of(tally.numpy(), len(lanes.lanes), len(lanes.parts))
-    ids, entries = batch.ids.numpy(), lanes.layers * len(batch.ids)
-    offsets, lengths = np.empty(len(batch.lengths) + 1, np.int64), np.zeros(lanes.sorted_lengths, np.int32)
-    part, vector, rows = np.empty(entries, np.int32), np.empty(entries, np.int32), np.empty(entries, np.int64)
+    ids = batch.ids.numpy()
+    entries = lanes.layers * len(batch.ids)
+    offsets = np.empty(len(batch.lengths) + 1, np.int64)
+    lengths = np.zeros(lanes.sorted_lengths, np.int32)
+    part = np.empty(entries, np.int32)
+    vector = np.empty(entries, np.int32)
+    rows = np.empty(entries, np.int64)
     weights = np.empty(0 if batch.weights is None else entries, np.float32)
     if _add_up(batch.lengths.numpy(), len(ids), offsets):
         shares = shares_for(len(ids) + entries * _VALUES_PER_ID)
-        summaries, tables = (
-            np.zeros(shares, found.summary.dtype),
-            (lanes.lanes.host, found.lanes, found.parts),
-        )
+        summaries = np.zeros(shares, found.summary.dtype)
+        tables = (lanes.lanes.host, found.lanes, found.parts)
         run(_check, shares, ids, offsets, *tables, summaries)
         if lanes.layers:
             # Memory that a kernel never touches costs nothing, so each share has room for the longest lane.
             scratch = np.empty((shares, 3, max(COUNTERS, int(found.lanes["ids"].max()))), np.int64)
-            given, made = (ids, floats(batch.weights), offsets), (part, vector, rows, weights, lengths)
+            given = (ids, floats(batch.weights), offsets)
+            made = (part, vector, rows, weights, lengths)
             run(_sort, shares, *given, *tables, lanes.parts.host, lanes.nodes.host, *made, scratch)
         found.summary[0] = tuple(map(max, zip(*summaries.tolist(), strict=True)))
     else:
@@ -81,9 +84,11 @@ def _check(
         lane = lanes[number]
         edges = offsets[lane.first_bag : lane.first_bag + lane.bags + 1]
         own = ids[edges[0] : edges[lane.bags]]
-        lane_tallies[number].first_id, lane_tallies[number].ids = edges[0], len(own)
+        lane_tallies[number].first_id = edges[0]
+        lane_tallies[number].ids = len(own)
         # Read as unsigned, a negative id is huge, so one comparison finds both faults.
-        largest, longest = np.uint64(0), 0
+        largest = np.uint64(0)
+        longest = 0
         for index in range(len(own)):
             largest = max(largest, np.uint64(own[index]))
         for bag in range(lane.bags * lane.sends_lengths):
@@ -93,7 +98,8 @@ def _check(
         for counts in part_tallies[lane.first_part : lane.first_part + lane.parts]:
             counts.lengths = lane.bags * lane.sends_lengths
             if not lane.sorts:
-                counts.first_id, counts.ids = edges[0], len(own)
+                counts.first_id = edges[0]
+                counts.ids = len(own)
                 counts.vectors = lane.bags if lane.sends_lengths else len(own)
 
 
@@ -116,22 +122,30 @@ def _sort(
     share: int,
     shares: int,
 ) -> None:
-    located, words, counters = scratch[share, 0], scratch[share, 1], scratch[share, 2]
+    located = scratch[share, 0]
+    words = scratch[share, 1]
+    counters = scratch[share, 2]
     turn = 0
     for number in range(len(lanes)):
-        lane, first, count = lanes[number], lane_tallies[number].first_id, lane_tallies[number].ids
+        lane = lanes[number]
+        first = lane_tallies[number].first_id
+        count = lane_tallies[number].ids
         turn += lane.sorts
         if not lane.sorts or turn % shares != share:
             continue
-        tallies, entry = part_tallies[lane.first_part :], lane.layer * len(ids) + first
-        own_part, own_vector = part[entry:], vector[entry:]
+        tallies = part_tallies[lane.first_part :]
+        entry = lane.layer * len(ids) + first
+        own_part = part[entry:]
+        own_vector = vector[entry:]
         for index in range(count):
             own_part[index], located[index] = _locate(nodes, lane, ids[first + index])
             own_vector[index] = -1
             if own_part[index] >= 0:
                 tallies[own_part[index]].ids += 1
         for counts in tallies[: lane.parts]:
-            counts.first_id, entry, counts.ids = entry, entry + counts.ids, 0
+            counts.first_id = entry
+            entry = entry + counts.ids
+            counts.ids = 0
 
         # A counting sort, in which each part's count grows again as its ids are placed.
         shift = bits_of(count)
@@ -141,7 +155,8 @@ def _sort(
             ):
                 if own_part[index] < 0:
                     continue
-                counts, starts_vector = tallies[own_part[index]], not lane.merges_repeats
+                counts = tallies[own_part[index]]
+                starts_vector = not lane.merges_repeats
                 position = counts.first_id + counts.ids
                 counts.ids += 1
                 rows[position] = located[index] << shift | index if lane.merges_repeats else located[index]
@@ -157,7 +172,8 @@ def _sort(
         for each in range(lane.parts):
             counts = tallies[each]
             if lane.merges_repeats:
-                own_rows, key_bits = rows[counts.first_id :], bits_of(parts[lane.first_part + each].rows)
+                own_rows = rows[counts.first_id :]
+                key_bits = bits_of(parts[lane.first_part + each].rows)
                 ordered = (
                     words if sort_words(own_rows, words, counters, counts.ids, shift, key_bits) else own_rows
                 )
@@ -189,9 +205,11 @@ def _quotient(dividend: int, divisor: int) -> int:
 @helper
 def _merge_repeats(ordered: Array, count: int, shift: int, rows: Array, vector: Array) -> int:
     """Keeps one of each row of the sorted words, gives each entry its row's number, and counts the rows."""
-    distinct, previous = 0, -1
+    distinct = 0
+    previous = -1
     for index in range(count):
-        row, entry = ordered[index] >> shift, ordered[index] & ((1 << shift) - 1)
+        row = ordered[index] >> shift
+        entry = ordered[index] & ((1 << shift) - 1)
         distinct += row != previous
         rows[distinct - 1] = previous = row
         vector[entry] = distinct - 1

@@ -23,7 +23,8 @@ from coshard_torch.primitives.data import (
 
 LANES = 8
 _INT = ir.IntType(32)
-_FLOATS, _HALVES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.HalfType(), LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
 
 _SIMD = type("Simd", (types.Type,), {"__reduce__": lambda _: "_SIMD", "__module__": __name__})("Simd")
@@ -165,7 +166,9 @@ def round_at_random(builder: Any, values: Any, position: Any, salt: Any) -> Any:
 def prefetch(builder: Any, data: Any, at: Any) -> None:
     """`prefetch(array, at)` starts loading a cache line. It never faults, wherever it points."""
     pointer = builder.bitcast(builder.gep(data, [at]), ir.IntType(8).as_pointer())
-    for_reading, into_level_2, is_data = _INT(0), _INT(2), _INT(1)
+    for_reading = _INT(0)
+    into_level_2 = _INT(2)
+    is_data = _INT(1)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_level_2, is_data)
 
 
@@ -182,8 +185,10 @@ def _reader(kind: Any, machine_type: Any) -> Callable[..., Any]:
     return _operation(kind)(read)
 
 
-read_int16, read_int32 = _reader(types.int16, ir.IntType(16)), _reader(types.int32, _INT)
-read_int64, read_float = _reader(types.int64, ir.IntType(64)), _reader(types.float32, ir.FloatType())
+read_int16 = _reader(types.int16, ir.IntType(16))
+read_int32 = _reader(types.int32, _INT)
+read_int64 = _reader(types.int64, ir.IntType(64))
+read_float = _reader(types.float32, ir.FloatType())
 
 
 def _define_arithmetic(function: Callable[..., Any], instruction: str) -> None:

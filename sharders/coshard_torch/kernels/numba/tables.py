@@ -39,7 +39,8 @@ def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) ->
 
 
 def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
-    shares, own = _shares(storage, bags), storage.shape.replies
+    shares = _shares(storage, bags)
+    own = storage.shape.replies
     # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
     scratch = np.empty(
         (shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64
@@ -92,19 +93,26 @@ def _look_up(
     last = len(rows) - 1
     for tile in tiles:
         own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
-        origin, width, ahead = tile.origin, tile.width, rows_ahead(tile.width)
+        origin = tile.origin
+        width = tile.width
+        ahead = rows_ahead(tile.width)
         for reply in replies[tile.first_reply : tile.first_reply + tile.replies * (own_share >= 0)]:
-            target, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
-            stride, streams = reply.stride, can_stream(target, reply.at, reply.stride, width)
+            target = output if reply.in_output else arena
+            edges = offsets[reply.first_vector :]
+            stride = reply.stride
+            streams = can_stream(target, reply.at, reply.stride, width)
             for vector in share_of(reply.vectors, own_share, own_shares):
-                at, first, stop = reply.at + vector * stride, edges[vector], edges[vector + 1]
+                at = reply.at + vector * stride
+                first = edges[vector]
+                stop = edges[vector + 1]
                 is_streamed = streams and stop == first + 1
                 if stride != width and not is_streamed:
                     prefetch_row(target, at + ahead * stride, width)
                 if first == stop:
                     clear_row(target, at, width)
                 for index in range(first, stop):
-                    source, factor = origin + rows[index] * width, _weight(id_weights, index)
+                    source = origin + rows[index] * width
+                    factor = _weight(id_weights, index)
                     soon_at = origin + rows[min(index + ahead, last)] * width
                     if is_streamed:
                         stream_row(target, at, weights, source, width, factor, soon_at)
@@ -132,12 +140,10 @@ def _update(
     shares: int,
 ) -> None:
     """Sorts a tile's ids by row, so that each row is read and written once, and in the order of memory."""
-    words, spare, counters, places = (
-        scratch[share, 0],
-        scratch[share, 1],
-        scratch[share, 2],
-        scratch[share, 3],
-    )
+    words = scratch[share, 0]
+    spare = scratch[share, 1]
+    counters = scratch[share, 2]
+    places = scratch[share, 3]
     sums = all_sums[share]
     # Plain SGD on fp32 can add each gradient as it comes. Crowded tiles are still summed first, to round
     # less.
@@ -164,38 +170,47 @@ def _update(
             )
             continue
         # An id becomes the word `row << shift | its position`. Its gradient's place has the buffer in bit 0.
-        shift, count, first_row = bits_of(stop - first), 0, tile.first_row
+        shift = bits_of(stop - first)
+        count = 0
+        first_row = tile.first_row
         for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
             edges = offsets[reply.first_vector :]
             for vector in range(reply.vectors):
                 place = (reply.at + vector * reply.stride) << 1 | reply.in_output
                 for index in range(edges[vector], edges[vector + 1]):
-                    words[count], places[index - first] = (
-                        (rows[index] - first_row) << shift | (index - first),
-                        place,
-                    )
+                    words[count] = (rows[index] - first_row) << shift | (index - first)
+                    places[index - first] = place
                     count += _is_mine(rows[index], own_share, own_shares)
         ordered = spare if sort_words(words, spare, counters, count, shift, bits_of(tile.rows)) else words
 
-        origin, width, ahead, low_bits = tile.origin, tile.width, rows_ahead(2 * tile.width), (1 << shift) - 1
+        origin = tile.origin
+        width = tile.width
+        ahead = rows_ahead(2 * tile.width)
+        low_bits = (1 << shift) - 1
         adds = False
         for index in range(count):
             soon = ordered[min(index + ahead, count - 1)]
-            soon_row, place = first_row + (soon >> shift), places[soon & low_bits]
-            soon_at, soon_gradient = origin + soon_row * width, place >> 1
+            soon_row = first_row + (soon >> shift)
+            place = places[soon & low_bits]
+            soon_at = origin + soon_row * width
+            soon_gradient = place >> 1
             coming = output if place & 1 else arena
             if rule.squares_per_row:
                 prefetch(squares, soon_row)
 
             word = ordered[index]
-            place, factor = places[word & low_bits], _weight(id_weights, first + (word & low_bits))
-            gradient, gradient_at = output if place & 1 else arena, place >> 1
+            place = places[word & low_bits]
+            factor = _weight(id_weights, first + (word & low_bits))
+            gradient = output if place & 1 else arena
+            gradient_at = place >> 1
             is_last = index + 1 == count or ordered[index + 1] >> shift != word >> shift
             if is_last and not adds:
                 prefetch_row(coming, soon_gradient, width)
             else:
                 put_row(sums, 0, gradient, gradient_at, width, factor, adds, coming, soon_gradient)
-                gradient, gradient_at, factor = sums, 0, np.float32(1)
+                gradient = sums
+                gradient_at = 0
+                factor = np.float32(1)
             if is_last:
                 row = first_row + (word >> shift)
                 at = origin + row * width
@@ -254,14 +269,19 @@ def _add_gradients(
     share: int,
     shares: int,
 ) -> None:
-    origin, width, ahead, last = tile.origin, tile.width, rows_ahead(tile.width), len(rows) - 1
+    origin = tile.origin
+    width = tile.width
+    ahead = rows_ahead(tile.width)
+    last = len(rows) - 1
     for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
-        gradient, edges = output if reply.in_output else arena, offsets[reply.first_vector :]
+        gradient = output if reply.in_output else arena
+        edges = offsets[reply.first_vector :]
         for vector in range(reply.vectors):
             at = reply.at + vector * reply.stride
             prefetch_row(gradient, at + ahead * reply.stride, width)
             for index in range(edges[vector], edges[vector + 1]):
-                row, soon = rows[index], rows[min(index + ahead, last)]
+                row = rows[index]
+                soon = rows[min(index + ahead, last)]
                 # Another share's row must not be fetched: that would take it out of its own core's cache.
                 soon_at = origin + (soon if _is_mine(soon, share, shares) else row) * width
                 if _is_mine(row, share, shares):
@@ -287,7 +307,8 @@ def _apply(
 ) -> None:
     for tile in tiles:
         for in_tile in share_of(tile.rows, share, shares):
-            row, width = tile.first_row + in_tile, tile.width
+            row = tile.first_row + in_tile
+            width = tile.width
             if not len(reads) or reads[row]:
                 at = tile.origin + row * width
                 step_row(
@@ -326,10 +347,8 @@ def _turn(
 ) -> tuple[int, int]:
     """Which of how many shares of a tile's work falls to this share of the store. -1 is none of them."""
     before, size = _work_before(tile, replies, offsets)
-    begin, (end, last_size) = (
-        _work_before(tiles[0], replies, offsets)[0],
-        _work_before(tiles[-1], replies, offsets),
-    )
+    begin = _work_before(tiles[0], replies, offsets)[0]
+    end, last_size = _work_before(tiles[-1], replies, offsets)
     total = end + last_size - begin
     if size * shares >= _SMALL_TILE * total:
         return share, shares
@@ -341,7 +360,8 @@ def _turn(
 def _work_before(tile: Record, replies: Array, offsets: Array) -> tuple[int, int]:
     """The ids and vectors of all earlier tiles, and then the tile's own."""
     first, stop = _ids_of(tile, replies, offsets)
-    first_vector, last = replies[tile.first_reply].first_vector, replies[tile.first_reply + tile.replies - 1]
+    first_vector = replies[tile.first_reply].first_vector
+    last = replies[tile.first_reply + tile.replies - 1]
     return first + first_vector, stop - first + last.first_vector + last.vectors - first_vector
 
 

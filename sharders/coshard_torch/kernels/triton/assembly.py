@@ -55,7 +55,8 @@ def _run(
     scales: Tensor | None,
     forward: bool,
 ) -> None:
-    found, tables = pieces.pieces.host, (pieces.pieces.tensor, pieces.blocks.tensor)
+    found = pieces.pieces.host
+    tables = (pieces.pieces.tensor, pieces.blocks.tensor)
     if not len(found):
         return
     tiling = pieces.pieces.derived(
@@ -74,10 +75,8 @@ def _run(
             arena if weights is None else weights,
             len(routed.batch.ids),
         )
-    buffers, kinds = (
-        (arena, output, arena if scales is None else scales),
-        (forward, pieces.gathers, weights is not None),
-    )
+    buffers = (arena, output, arena if scales is None else scales)
+    kinds = (forward, pieces.gathers, weights is not None)
     launch(_move, len(found) * turns, arena.device, *buffers, *tables, *entries, turns, *kinds, *tiling)
 
 
@@ -104,41 +103,36 @@ def _move(
     """A row has one term for each block or, if the piece gathers, for each of its ids."""
     number, turn = record_and_turn(turns)
     piece = pieces + number * PIECE.words
-    width, height = aligned(tl.load(piece + PIECE.width), ALIGNED), tl.load(piece + PIECE.height)
-    own_blocks, gathers = (
-        blocks + tl.load(piece + PIECE.first_block) * BLOCK.words,
-        truth(tl.load(piece + PIECE.gathers) != 0),
-    )
-    first_scale, merges = (
-        tl.load(piece + PIECE.first_scale),
-        truth(tl.load(piece + PIECE.merges_repeats) != 0),
-    )
+    width = aligned(tl.load(piece + PIECE.width), ALIGNED)
+    height = tl.load(piece + PIECE.height)
+    own_blocks = blocks + tl.load(piece + PIECE.first_block) * BLOCK.words
+    gathers = truth(tl.load(piece + PIECE.gathers) != 0)
+    first_scale = tl.load(piece + PIECE.first_scale)
+    merges = truth(tl.load(piece + PIECE.merges_repeats) != 0)
     for first_row in range(turn * ROWS, height, turns * ROWS):
         row = first_row + tl.arange(0, ROWS)
         is_row = row < height
         scale = tl.load(scales + first_scale + row, is_row & truth(first_scale >= 0), other=1.0)[:, None]
         in_output = aligned(tl.load(piece + PIECE.at) + row * tl.load(piece + PIECE.stride), ALIGNED)
-        first_id, terms = row, tl.where(is_row, tl.load(piece + PIECE.blocks), 0)
+        first_id = row
+        terms = tl.where(is_row, tl.load(piece + PIECE.blocks), 0)
         if GATHERS:
             first_id, ids = _ids_of(offsets, piece, row, is_row & gathers)
             terms = tl.where(gathers, ids, terms)
         for first_column in range(0, width, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
-            target, in_piece = output + in_output[:, None] + column, is_row[:, None] & (column < width)
+            target = output + in_output[:, None] + column
+            in_piece = is_row[:, None] & (column < width)
             values = tl.zeros((ROWS, COLUMNS), tl.float32)
             if not FORWARD:
                 values = tl.load(target, in_piece, other=0.0) * scale
             for term in range(tl.max(terms)):
-                block, index, factor = (
-                    row * 0 + term,
-                    tl.where(term < terms, row, -1),
-                    tl.full((ROWS,), 1.0, tl.float32),
-                )
+                block = row * 0 + term
+                index = tl.where(term < terms, row, -1)
+                factor = tl.full((ROWS,), 1.0, tl.float32)
                 if GATHERS:
-                    is_id, entry = (
-                        gathers & (term < terms),
-                        tl.load(piece + PIECE.layer) * size + first_id + term,
-                    )
+                    is_id = gathers & (term < terms)
+                    entry = tl.load(piece + PIECE.layer) * size + first_id + term
                     block = tl.where(gathers, tl.load(part + entry, is_id, other=0), block)
                     index = tl.where(gathers, tl.load(vector + entry, is_id, other=-1), index)
                     if WEIGHTED:
@@ -159,8 +153,10 @@ def _move(
 @helper
 def _ids_of(offsets: tl.tensor, piece: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """The position of each row's first id, and how many it has."""
-    pools, bag = truth(tl.load(piece + PIECE.pools) != 0), offsets + tl.load(piece + PIECE.first_bag) + row
-    first, stop = tl.load(bag, exists & pools, other=0), tl.load(bag + 1, exists & pools, other=0)
+    pools = truth(tl.load(piece + PIECE.pools) != 0)
+    bag = offsets + tl.load(piece + PIECE.first_bag) + row
+    first = tl.load(bag, exists & pools, other=0)
+    stop = tl.load(bag + 1, exists & pools, other=0)
     return tl.where(pools, first, tl.load(piece + PIECE.first_id) + row), tl.where(
         pools, stop - first, exists.to(tl.int64)
     )

@@ -37,12 +37,19 @@ def _fields(names: Sequence[str] | None) -> Any:
 
 
 _all_names: list[object] = []
-LANE, NODE, PART = _fields(records.LANE.names), _fields(records.NODE.names), _fields(records.PART.names)
-SENT, RECEIVED = _fields(records.SENT_REQUEST.names), _fields(records.RECEIVED_REQUEST.names)
-REPLY, TILE = _fields(records.REPLY.names), _fields(records.TILE.names)
-PIECE, BLOCK = _fields(records.PIECE.names), _fields(records.BLOCK.names)
-LANE_TALLY, PART_TALLY = _fields(header.LANE_TALLY.names), _fields(header.PART_TALLY.names)
-SUMMARY, RULE = _fields(wire.SUMMARY.names), _fields(UpdateRule._fields)
+LANE = _fields(records.LANE.names)
+NODE = _fields(records.NODE.names)
+PART = _fields(records.PART.names)
+SENT = _fields(records.SENT_REQUEST.names)
+RECEIVED = _fields(records.RECEIVED_REQUEST.names)
+REPLY = _fields(records.REPLY.names)
+TILE = _fields(records.TILE.names)
+PIECE = _fields(records.PIECE.names)
+BLOCK = _fields(records.BLOCK.names)
+LANE_TALLY = _fields(header.LANE_TALLY.names)
+PART_TALLY = _fields(header.PART_TALLY.names)
+SUMMARY = _fields(wire.SUMMARY.names)
+RULE = _fields(UpdateRule._fields)
 # Triton's cache does not see the fields above. It does see this, and so compiles again when they change.
 _FORMAT = tl.constexpr(zlib.crc32(repr(_all_names).encode()))
 
@@ -110,7 +117,8 @@ def last_at_most(rising: tl.tensor, first: tl.tensor, count: tl.tensor, limits: 
 
     Given a batch's offsets and the positions of ids, that is each id's bag. `rising[first]` is never read.
     """
-    low, size = tl.zeros_like(limits).to(tl.int64), count
+    low = tl.zeros_like(limits).to(tl.int64)
+    size = count
     while size > 1:
         half = size // 2
         low = tl.where(tl.load(rising + first + low + half) <= limits, low + half, low)

@@ -16,7 +16,8 @@ from coshard_torch.primitives.data import Bags, Records, Storage, Vectors
 
 
 def look_up(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
-    span, tiling = storage.shape.replies, tiling_of(storage, replies, whole_rows=False)
+    span = storage.shape.replies
+    tiling = tiling_of(storage, replies, whole_rows=False)
     turns = turns_for(len(span), replies.host["vectors"][span.start : span.stop].max(), tiling.ROWS)
     given = *requests_of(storage, bags, replies), *vectors, turns, bags.weights is not None
     launch(_look_up, len(span) * turns, replies.device, storage.weights, *given, *tiling)
@@ -40,20 +41,21 @@ def _look_up(
 ) -> None:
     number, turn = record_and_turn(turns)
     reply = replies + number * REPLY.words
-    tile, vectors = tiles + tl.load(reply + REPLY.tile) * TILE.words, tl.load(reply + REPLY.vectors)
-    origin, width = tl.load(tile + TILE.origin), aligned(tl.load(tile + TILE.width), ALIGNED)
+    tile = tiles + tl.load(reply + REPLY.tile) * TILE.words
+    vectors = tl.load(reply + REPLY.vectors)
+    origin = tl.load(tile + TILE.origin)
+    width = aligned(tl.load(tile + TILE.width), ALIGNED)
     buffer = tl.where(tl.load(reply + REPLY.in_output) != 0, output, arena)
     for start in range(turn * ROWS, vectors, turns * ROWS):
         vector = start + tl.arange(0, ROWS)
-        edge, is_vector = offsets + tl.load(reply + REPLY.first_vector) + vector, vector < vectors
+        edge = offsets + tl.load(reply + REPLY.first_vector) + vector
+        is_vector = vector < vectors
         first = tl.load(edge, is_vector, other=0)
         length = tl.load(edge + 1, is_vector, other=0) - first
         target = aligned(tl.load(reply + REPLY.at) + vector * tl.load(reply + REPLY.stride), ALIGNED)
         for first_column in range(0, width, COLUMNS):
-            column, sums = (
-                first_column + tl.arange(0, COLUMNS)[None, :],
-                tl.zeros((ROWS, COLUMNS), tl.float32),
-            )
+            column = first_column + tl.arange(0, COLUMNS)[None, :]
+            sums = tl.zeros((ROWS, COLUMNS), tl.float32)
             for term in range(tl.max(length)):
                 is_id = term < length
                 source = aligned(origin + tl.load(rows + first + term, is_id, other=0) * width, ALIGNED)

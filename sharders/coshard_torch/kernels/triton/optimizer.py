@@ -12,9 +12,11 @@ from coshard_torch.kernels.triton.kernels import RULE, helper
 from coshard_torch.primitives import data
 from coshard_torch.primitives.data import UpdateRule, upload
 
-_NOISE_LEVELS, _NOISE_STRIDE = tl.constexpr(data.NOISE_LEVELS), tl.constexpr(data.NOISE_STRIDE)
+_NOISE_LEVELS = tl.constexpr(data.NOISE_LEVELS)
+_NOISE_STRIDE = tl.constexpr(data.NOISE_STRIDE)
 _EXPONENT_BITS = tl.constexpr(data.EXPONENT_BITS)
-_HALF_PRECISION, _SMALLEST_HALF = tl.constexpr(data.HALF_PRECISION), tl.constexpr(data.SMALLEST_HALF)
+_HALF_PRECISION = tl.constexpr(data.HALF_PRECISION)
+_SMALLEST_HALF = tl.constexpr(data.SMALLEST_HALF)
 
 
 def on_device(rule: UpdateRule, device: torch.device) -> Tensor:
@@ -37,7 +39,8 @@ def step_rows(
 ) -> None:
     """Row `i` starts at `at[i]`. Its gradient is zero past its width. `first_position` draws the rounding."""
     column = tl.arange(0, COLUMNS)[None, :]
-    here, exists = at[:, None] + column, is_row[:, None] & (column < width[:, None])
+    here = at[:, None] + column
+    exists = is_row[:, None] & (column < width[:, None])
     old = tl.load(weights + here, exists, other=0.0).to(tl.float32)
     gradient = tl.load(rule + RULE.scale) * gradient + tl.load(rule + RULE.l2_decay) * old
     change = gradient
@@ -45,8 +48,10 @@ def step_rows(
         momenta_kept = tl.load(rule + RULE.momenta_kept)
         change = momenta_kept * tl.load(momenta + here, exists, other=0.0) + (1 - momenta_kept) * gradient
         tl.store(momenta + here, change, exists)
-    kept, gain = tl.load(rule + RULE.squares_kept), tl.load(rule + RULE.squares_gain)
-    correction, eps = tl.load(rule + RULE.squares_correction), tl.load(rule + RULE.eps)
+    kept = tl.load(rule + RULE.squares_kept)
+    gain = tl.load(rule + RULE.squares_gain)
+    correction = tl.load(rule + RULE.squares_correction)
+    eps = tl.load(rule + RULE.eps)
     if tl.load(rule + RULE.squares_per_row) != 0:
         mean = tl.sum(gradient * gradient, 1) / tl.maximum(width, 1).to(tl.float32)
         of_row = kept * tl.load(squares + row, is_row, other=1.0) + gain * mean

@@ -23,7 +23,9 @@ _WEIGHT_BYTES = tl.constexpr(wire.WEIGHT_BYTES)
 
 
 def pack(routed: Routed, requests: Records, message: Tensor) -> None:
-    batch, turns, is_weighted = routed.batch, _turns(requests), routed.batch.weights is not None
+    batch = routed.batch
+    turns = _turns(requests)
+    is_weighted = routed.batch.weights is not None
     weights = (batch.weights, routed.weights) if is_weighted else (message, message)
     sources = batch.ids, routed.rows, routed.offsets, routed.lengths, *weights
     launch(
@@ -44,7 +46,8 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
     weights = rows.new_empty(len(rows), dtype=torch.float32) if weighted else None
     if not len(requests):
         return Bags(rows, rows.new_zeros(1), weights, id_edges)
-    offsets, turns = rows.new_empty(int(requests.host["vectors"].sum()) + 1), _turns(requests)
+    offsets = rows.new_empty(int(requests.host["vectors"].sum()) + 1)
+    turns = _turns(requests)
     targets = rows, offsets, rows if weights is None else weights
     launch(
         _unpack,
@@ -82,17 +85,17 @@ def _pack(
 ) -> None:
     number, turn = record_and_turn(turns)
     request = requests + number * SENT.words
-    count, lengths, sorts = (
-        tl.load(request + SENT.ids),
-        tl.load(request + SENT.lengths),
-        tl.load(request + SENT.sorts) != 0,
-    )
-    id_bytes, length_bytes = tl.load(request + SENT.id_bytes), tl.load(request + SENT.length_bytes)
+    count = tl.load(request + SENT.ids)
+    lengths = tl.load(request + SENT.lengths)
+    sorts = tl.load(request + SENT.sorts) != 0
+    id_bytes = tl.load(request + SENT.id_bytes)
+    length_bytes = tl.load(request + SENT.length_bytes)
     ids_at = message + tl.load(request + SENT.at)
     lengths_at = ids_at + count * id_bytes
     for start in range(turn * AT_ONCE, count, turns * AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
-        source, exists = tl.load(request + SENT.first_id) + each, each < count
+        source = tl.load(request + SENT.first_id) + each
+        exists = each < count
         row = tl.load(tl.where(sorts, sorted_rows, ids) + source, exists, other=0)
         _write(ids_at + each * id_bytes, id_bytes, row, exists)
         if WEIGHTED:
@@ -102,7 +105,8 @@ def _pack(
             _write(weights_at, _WEIGHT_BYTES, weight.to(tl.int32, bitcast=True).to(tl.int64), exists)
     for start in range(turn * AT_ONCE, lengths, turns * AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
-        source, exists = tl.load(request + SENT.first_length) + each, each < lengths
+        source = tl.load(request + SENT.first_length) + each
+        exists = each < lengths
         if sorts:
             length = tl.load(sorted_lengths + source, exists, other=0).to(tl.int64)
         else:
@@ -126,10 +130,14 @@ def _unpack(
     """Each vector writes the offset at which it ends. One program adds up a request's lengths."""
     number, turn = record_and_turn(turns)
     request = requests + number * RECEIVED.words
-    count, lengths = tl.load(request + RECEIVED.ids), tl.load(request + RECEIVED.lengths)
-    id_bytes, length_bytes = tl.load(request + RECEIVED.id_bytes), tl.load(request + RECEIVED.length_bytes)
-    ids_at, first_id = message + tl.load(request + RECEIVED.at), tl.load(request + RECEIVED.first_id)
-    lengths_at, ends = ids_at + count * id_bytes, offsets + tl.load(request + RECEIVED.first_vector) + 1
+    count = tl.load(request + RECEIVED.ids)
+    lengths = tl.load(request + RECEIVED.lengths)
+    id_bytes = tl.load(request + RECEIVED.id_bytes)
+    length_bytes = tl.load(request + RECEIVED.length_bytes)
+    ids_at = message + tl.load(request + RECEIVED.at)
+    first_id = tl.load(request + RECEIVED.first_id)
+    lengths_at = ids_at + count * id_bytes
+    ends = offsets + tl.load(request + RECEIVED.first_vector) + 1
     if tl.program_id(0) == 0:
         tl.store(offsets, 0)
     for start in range(turn * AT_ONCE, count, turns * AT_ONCE):
@@ -143,13 +151,16 @@ def _unpack(
             bits = _read(lengths_at + lengths * length_bytes + each * _WEIGHT_BYTES, _WEIGHT_BYTES, is_sent)
             weight = tl.where(is_sent, bits.to(tl.int32).to(tl.float32, bitcast=True), 1.0)
             tl.store(weights + first_id + each, weight, exists)
-    end, vectors, keeps_all = first_id, first_id * 0, truth(tl.load(request + RECEIVED.skips_empty_bags) == 0)
+    end = first_id
+    vectors = first_id * 0
+    keeps_all = truth(tl.load(request + RECEIVED.skips_empty_bags) == 0)
     for start in range(0, tl.where(turn == 0, lengths, 0), AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
         length = _read(lengths_at + each * length_bytes, length_bytes, each < lengths)
         is_kept = (each < lengths) & ((length > 0) | keeps_all)
         tl.store(ends + vectors + tl.cumsum(is_kept.to(tl.int32), 0) - 1, end + tl.cumsum(length, 0), is_kept)
-        end, vectors = end + tl.sum(length), vectors + tl.sum(is_kept.to(tl.int32))
+        end = end + tl.sum(length)
+        vectors = vectors + tl.sum(is_kept.to(tl.int32))
 
 
 @helper

@@ -29,7 +29,8 @@ def requests_of(
 
 
 def tiling_of(storage: Storage, replies: Records, whole_rows: bool) -> Tiling:
-    tiles, found = storage.tiles.host, replies.host
+    tiles = storage.tiles.host
+    found = replies.host
     return replies.derived(
         (storage.shape, whole_rows),
         lambda: Tiling.of(

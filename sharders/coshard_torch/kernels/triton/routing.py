@@ -25,15 +25,20 @@ from coshard_torch.kernels.triton.kernels import (
 from coshard_torch.primitives.data import Batch, Lanes, Routed
 from coshard_torch.primitives.routing import key_limit
 
-_BAD_ID, _BAD_LENGTHS = tl.constexpr(int(Signal.BAD_ID)), tl.constexpr(int(Signal.BAD_LENGTHS))
+_BAD_ID = tl.constexpr(int(Signal.BAD_ID))
+_BAD_LENGTHS = tl.constexpr(int(Signal.BAD_LENGTHS))
 _BAD_ID_LEAF = tl.constexpr(locator.BAD_ID_LEAF)
 # The host does not know how the ids fall on the lanes, so it allows for one with this many times its share.
 _UNEVENNESS = 8
 
 
 def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
-    ids, lengths, device = batch.ids, batch.lengths, batch.ids.device
-    size, count, entries = len(ids), len(lanes.lanes), lanes.layers * len(ids)
+    ids = batch.ids
+    lengths = batch.lengths
+    device = batch.ids.device
+    size = len(ids)
+    count = len(lanes.lanes)
+    entries = lanes.layers * len(ids)
     first_lane, first_part, _ = tally_edges(count, len(lanes.parts))
     offsets = ids.new_empty(len(lengths) + 1)
     torch.cumsum(lengths, 0, dtype=torch.int64, out=offsets[1:])
@@ -42,14 +47,18 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     key_words = entries * key_type.itemsize // 4
     make = torch.zeros if lanes.layers else torch.empty
     zeros = make(key_words + lanes.sorted_lengths, dtype=torch.int32, device=device)
-    keys, counted = zeros[:key_words].view(key_type), zeros[key_words:]
+    keys = zeros[:key_words].view(key_type)
+    counted = zeros[key_words:]
     part, vector, whole_part, mark = (zeros.new_empty(entries) for _ in range(4))
-    located, rows = ids.new_empty(entries), ids.new_empty(entries)
+    located = ids.new_empty(entries)
+    rows = ids.new_empty(entries)
     weights = None if batch.weights is None else batch.weights.new_empty(entries)
 
-    tables, part_tallies = (lanes.lanes.tensor, lanes.parts.tensor), tally[first_part:]
+    tables = (lanes.lanes.tensor, lanes.parts.tensor)
+    part_tallies = tally[first_part:]
     turns = turns_for(count, min(size, size * _UNEVENNESS // count), IDS_AT_ONCE)
-    given, tallies = (ids, lengths, offsets, size, len(lengths)), (tally, tally[first_lane:], part_tallies)
+    given = (ids, lengths, offsets, size, len(lengths))
+    tallies = (tally, tally[first_lane:], part_tallies)
     made = keys, part, whole_part, located, mark, counted
     launch(
         _locate,
@@ -65,14 +74,13 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
         IDS_AT_ONCE,
     )
     if entries:
-        (keys, order), programs = keys.sort(stable=True), -(-entries // IDS_AT_ONCE)
+        keys, order = keys.sort(stable=True)
+        programs = -(-entries // IDS_AT_ONCE)
         starts = zeros.new_empty(entries)
         in_order = keys, order, entries, whole_part, part_tallies
         launch(_mark, programs, device, *in_order, mark, starts, IDS_AT_ONCE)
-        numbers, sources = (
-            starts.cumsum(0, dtype=torch.int32),
-            (located, ids if weights is None else batch.weights, size),
-        )
+        numbers = starts.cumsum(0, dtype=torch.int32)
+        sources = (located, ids if weights is None else batch.weights, size)
         targets = vector, rows, rows if weights is None else weights
         launch(
             _number,
@@ -115,15 +123,16 @@ def _locate(
 ) -> None:
     """`whole_part` counts through all lanes. Entries with one key share a vector if they have one `mark`."""
     number, turn = record_and_turn(turns)
-    lane, each = lanes + number * LANE.words, tl.arange(0, AT_ONCE)
-    first_bag, bags, sorts = (
-        tl.load(lane + LANE.first_bag),
-        tl.load(lane + LANE.bags),
-        tl.load(lane + LANE.sorts),
-    )
-    sends_lengths, merges = tl.load(lane + LANE.sends_lengths), tl.load(lane + LANE.merges_repeats)
+    lane = lanes + number * LANE.words
+    each = tl.arange(0, AT_ONCE)
+    first_bag = tl.load(lane + LANE.first_bag)
+    bags = tl.load(lane + LANE.bags)
+    sorts = tl.load(lane + LANE.sorts)
+    sends_lengths = tl.load(lane + LANE.sends_lengths)
+    merges = tl.load(lane + LANE.merges_repeats)
     skips = tl.load(lane + LANE.skips_empty_bags)
-    first, stop = _offset(offsets, first_bag, size), _offset(offsets, first_bag + bags, size)
+    first = _offset(offsets, first_bag, size)
+    stop = _offset(offsets, first_bag + bags, size)
     _check_lengths(lengths, offsets, size, total_bags, summary, AT_ONCE)
     for start in range(turn * AT_ONCE, bags * sends_lengths, turns * AT_ONCE):
         found = tl.load(lengths + first_bag + start + each, start + each < bags, other=0)
@@ -143,11 +152,10 @@ def _locate(
         if sorts != 0:
             root = tl.where(is_bad, _BAD_ID_LEAF, tl.load(lane + LANE.root))
             in_lane, row = _walk(nodes, depth, root, tl.where(is_bad, 0, row))
-            entry, is_sent = tl.load(lane + LANE.layer) * size + position, is_id & (in_lane >= 0)
-            own_part, bag = (
-                tl.load(lane + LANE.first_part) + in_lane,
-                last_at_most(offsets, first_bag, bags * sends_lengths, position),
-            )
+            entry = tl.load(lane + LANE.layer) * size + position
+            is_sent = is_id & (in_lane >= 0)
+            own_part = tl.load(lane + LANE.first_part) + in_lane
+            bag = last_at_most(offsets, first_bag, bags * sends_lengths, position)
             key = 1 + tl.load(parts + own_part * PART.words + PART.first_key, is_sent, other=0) + row * merges
             tl.store(part + entry, in_lane.to(tl.int32), is_id)
             tl.store(keys + entry, key.to(keys.dtype.element_ty), is_sent)
@@ -197,8 +205,10 @@ def _tally_lane(
     """All of the tally that does not wait for the sort."""
     tl.store(tally + LANE_TALLY.first_id, first)
     tl.store(tally + LANE_TALLY.ids, count)
-    sends_lengths, parts = tl.load(lane + LANE.sends_lengths), tl.load(lane + LANE.parts)
-    lengths, is_whole = tl.load(lane + LANE.bags) * sends_lengths, 1 - tl.load(lane + LANE.sorts)
+    sends_lengths = tl.load(lane + LANE.sends_lengths)
+    parts = tl.load(lane + LANE.parts)
+    lengths = tl.load(lane + LANE.bags) * sends_lengths
+    is_whole = 1 - tl.load(lane + LANE.sorts)
     vectors = tl.where(sends_lengths > tl.load(lane + LANE.skips_empty_bags), lengths, count * is_whole)
     for start in range(0, parts, AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
@@ -214,13 +224,12 @@ def _walk(nodes: tl.tensor, depth: tl.tensor, node: tl.tensor, row: tl.tensor) -
     """Each id's part, and its row there. `coshard.schedule.locator` explains the step."""
     for _ in range(depth):
         record = nodes + node * NODE.words
-        block, fanout = tl.load(record + NODE.block), tl.load(record + NODE.fanout)
+        block = tl.load(record + NODE.block)
+        fanout = tl.load(record + NODE.fanout)
         blocks = tl.minimum(row // block, tl.load(record + NODE.last_block))
         rounds = blocks // fanout
-        node, row = (
-            tl.load(record + NODE.first_child) + blocks - rounds * fanout,
-            row - (blocks - rounds) * block,
-        )
+        node = tl.load(record + NODE.first_child) + blocks - rounds * fanout
+        row = row - (blocks - rounds) * block
     return tl.load(nodes + node * NODE.words + NODE.part), row
 
 
@@ -230,7 +239,8 @@ def _in_order(
 ) -> tl.tensor:
     """The key, the entry and the part at these places of the sorted order. The part is -1 if none is sent."""
     exists = (at >= 0) & (at < entries)
-    key, entry = tl.load(keys + at, exists, other=0), tl.load(order + at, exists, other=0)
+    key = tl.load(keys + at, exists, other=0)
+    entry = tl.load(order + at, exists, other=0)
     return key, entry, tl.load(whole_part + entry, key > 0, other=-1).to(tl.int64)
 
 
@@ -282,12 +292,11 @@ def _number(
     """`numbers` counts the vectors that have started. Each part's last entry completes its tally."""
     at = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
     key, entry, part = _in_order(keys, order, whole_part, at, entries)
-    is_sent, counts = key > 0, part_tallies + part * PART_TALLY.words
+    is_sent = key > 0
+    counts = part_tallies + part * PART_TALLY.words
     lane = lanes + tl.load(parts + part * PART.words + PART.lane, is_sent, other=0) * LANE.words
-    first, merges = (
-        tl.load(counts + PART_TALLY.first_id, is_sent, other=0),
-        tl.load(lane + LANE.merges_repeats) != 0,
-    )
+    first = tl.load(counts + PART_TALLY.first_id, is_sent, other=0)
+    merges = tl.load(lane + LANE.merges_repeats) != 0
     number = tl.load(numbers + at, is_sent, other=0) - tl.load(numbers + first, is_sent, other=0)
     starts_vector = tl.load(starts + at, is_sent, other=0) != 0
     tl.store(vector + entry, tl.where(is_sent & (starts_vector | merges), number, -1), at < entries)

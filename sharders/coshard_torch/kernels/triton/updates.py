@@ -46,17 +46,18 @@ _WIDEST = 4096
 def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, rule: UpdateRule) -> None:
     if storage.shape.stacks[0].width > _WIDEST:
         return reference.update(storage, bags, replies, gradients, rule)
-    span, device, tiling = storage.shape.replies, replies.device, tiling_of(storage, replies, whole_rows=True)
+    span = storage.shape.replies
+    device = replies.device
+    tiling = tiling_of(storage, replies, whole_rows=True)
     first, stop = bags.id_edges[[span.start, span.stop]].tolist()
     if first == stop:
         return None
-    count, chunks, turns = (
-        stop - first,
-        -(-(stop - first) // _CHUNK),
-        turns_at_ids(storage, bags, IDS_AT_ONCE),
-    )
+    count = stop - first
+    chunks = -(-(stop - first) // _CHUNK)
+    turns = turns_at_ids(storage, bags, IDS_AT_ONCE)
     keys = bags.rows.new_empty(count, dtype=torch.int32 if storage.shape.rows <= 2**31 else torch.int64)
-    tile_of_id, places = keys.new_empty(count, dtype=torch.int32), bags.rows.new_empty(count)
+    tile_of_id = keys.new_empty(count, dtype=torch.int32)
+    places = bags.rows.new_empty(count)
     tiles, own_replies, rows, offsets, weights = requests_of(storage, bags, replies)
     launch(
         _list,
@@ -119,7 +120,8 @@ def _list(
     first, stop = ids_of(reply, offsets)
     for start in range(first + turn * AT_ONCE, stop, turns * AT_ONCE):
         position = start + tl.arange(0, AT_ONCE)
-        is_id, at = position < stop, position - first_of_store
+        is_id = position < stop
+        at = position - first_of_store
         tl.store(keys + at, tl.load(rows + position, is_id, other=0).to(keys.dtype.element_ty), is_id)
         tl.store(tile_of_id + at, tl.load(reply + REPLY.tile).to(tl.int32), is_id)
         tl.store(
@@ -144,7 +146,8 @@ def _gradients(
     """The weighted gradients of the ids at these places of the sorted order."""
     position = tl.load(order + at, exists, other=0)
     place = tl.load(places + position, exists, other=0)
-    source, in_output = aligned(place // 2, ALIGNED)[:, None] + tl.arange(0, COLUMNS)[None, :], place % 2 == 1
+    source = aligned(place // 2, ALIGNED)[:, None] + tl.arange(0, COLUMNS)[None, :]
+    in_output = place % 2 == 1
     values = tl.load(output + source, (exists & in_output)[:, None] & in_row, other=0.0)
     values += tl.load(arena + source, (exists & ~in_output)[:, None] & in_row, other=0.0)
     return times_weights(values, id_weights + position, exists, WEIGHTED)
@@ -209,15 +212,15 @@ def _update(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    at, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     row = tl.load(keys + at, at < count, other=-1).to(tl.int64)
     is_head = (at < count) & (row != tl.load(keys + at - 1, (at > 0) & (at < count), other=-1))
     tile = tiles + tl.load(tile_of_id + tl.load(order + at, is_head, other=0), is_head, other=0) * TILE.words
-    width, next_chunk = aligned(tl.load(tile + TILE.width), ALIGNED), (at // CHUNK + 1) * CHUNK
-    in_row, goes_on = (
-        column < width[:, None],
-        tl.load(keys + next_chunk, is_head & (next_chunk < count), other=-2) == row,
-    )
+    width = aligned(tl.load(tile + TILE.width), ALIGNED)
+    next_chunk = (at // CHUNK + 1) * CHUNK
+    in_row = column < width[:, None]
+    goes_on = tl.load(keys + next_chunk, is_head & (next_chunk < count), other=-2) == row
     sums = tl.load(carries + (at // CHUNK * COLUMNS)[:, None] + column, goes_on[:, None] & in_row, other=0.0)
     exists = is_head
     while tl.max(exists.to(tl.int32)) > 0:
@@ -248,15 +251,14 @@ def _sum_gradients(
 ) -> None:
     number, turn = record_and_turn(turns)
     reply = replies + number * REPLY.words
-    tile, buffer = (
-        tiles + tl.load(reply + REPLY.tile) * TILE.words,
-        tl.where(tl.load(reply + REPLY.in_output) != 0, output, arena),
-    )
+    tile = tiles + tl.load(reply + REPLY.tile) * TILE.words
+    buffer = tl.where(tl.load(reply + REPLY.in_output) != 0, output, arena)
     width = aligned(tl.load(tile + TILE.width), ALIGNED)
     first, stop = ids_of(reply, offsets)
     for start in range(first + turn * ROWS, stop, turns * ROWS):
         position = start + tl.arange(0, ROWS)
-        is_id, source = position < stop, aligned(gradient_at(reply, offsets, position), ALIGNED)
+        is_id = position < stop
+        source = aligned(gradient_at(reply, offsets, position), ALIGNED)
         target = aligned(
             tl.load(tile + TILE.origin) + tl.load(rows + position, is_id, other=0) * width, ALIGNED
         )
@@ -288,11 +290,14 @@ def _apply(
     ALIGNED: tl.constexpr,
 ) -> None:
     number, turn = record_and_turn(turns)
-    tile, column = tiles + number * TILE.words, tl.arange(0, COLUMNS)[None, :]
-    height, width = tl.load(tile + TILE.rows), aligned(tl.load(tile + TILE.width), ALIGNED)
+    tile = tiles + number * TILE.words
+    column = tl.arange(0, COLUMNS)[None, :]
+    height = tl.load(tile + TILE.rows)
+    width = aligned(tl.load(tile + TILE.width), ALIGNED)
     for first in range(turn * ROWS, height, turns * ROWS):
         in_tile = first + tl.arange(0, ROWS)
-        row, is_row = tl.load(tile + TILE.first_row) + in_tile, in_tile < height
+        row = tl.load(tile + TILE.first_row) + in_tile
+        is_row = in_tile < height
         if COUNTS_READS:
             is_row = tl.load(reads + row, is_row, other=0.0) != 0
         start = aligned(tl.load(tile + TILE.origin) + row * width, ALIGNED)

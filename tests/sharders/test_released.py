@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -16,12 +17,14 @@ from tests.support.recorded import ROOT
 RELEASED = ROOT / "tests/released"
 
 
-def test_a_checkpoint_of_sharded_tables_trains_on():
+@pytest.mark.parametrize(("name", "samples"), [("checkpoint-1", 96), ("checkpoints-2", 4)])
+def test_a_checkpoint_of_sharded_tables_trains_on(name, samples):
+    """Version 2's is a full checkpoint and an increment."""
     model = Model(optimizer=torch.optim.Adagrad, eps=1e-3)
-    restored = load_checkpoint(RELEASED / "checkpoint-1", model)
-    train(model, None, range(restored.step, 4), total=96)
+    restored = load_checkpoint(RELEASED / name, model)
+    train(model, None, range(restored.step, 4), total=samples)
     twin = Model(optimizer=torch.optim.Adagrad, eps=1e-3)
-    train(twin, None, range(4), total=96)
+    train(twin, None, range(4), total=samples)
     assert_same_weights(model, twin, None)
 
 

@@ -402,3 +402,14 @@ def warmed_up_under_other_sharders(group, folder):
 
 def test_a_warm_up_resumes_under_other_sharders(tmp_path):
     run_ranks(2, warmed_up_under_other_sharders, tmp_path)
+
+
+def test_a_table_is_skipped_by_its_name(tmp_path):
+    saved = Model(optimizer=torch.optim.Adagrad)
+    train(saved, None, range(1))
+    save_checkpoint(tmp_path, saved)
+    shapes = {"a": (40, 16), "b": (9, 4)}
+    loaded = Model(optimizer=torch.optim.Adagrad, shapes=shapes)
+    load_checkpoint(tmp_path, loaded, skip="b")
+    expected = saved.sparse.embedding_bags["a"].weight, Model(shapes=shapes).sparse.embedding_bags["b"].weight
+    torch.testing.assert_close(tuple(loaded.parameters()), expected)

@@ -34,4 +34,4 @@ def _why(error: Exception, path: Path) -> str:
     if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return str(error) or "there is not enough memory"
     free = format_bytes(shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free)
-    return f"the disk is full, or a quota is spent ({free} is free); make room, or save elsewhere"
+    return f"the disk is full, or a quota is spent ({error}, with {free} free); make room, or save elsewhere"

@@ -118,8 +118,8 @@ def refuse_if_overtaken(draft: Path) -> None:
         raise _another_job(draft.parent) from None
     if not (draft / MANIFEST).exists():
         raise InputError(
-            f"{draft.parent}: another job is saving here too; give each job a folder of its own. "
-            "Nothing was changed"
+            f"{draft.parent}: this save's draft was removed, by hand or by another job that is saving here "
+            "too; give each job a folder of its own"
         ) from None
 
 

@@ -80,7 +80,7 @@ def load_checkpoint(
 
     With `weights_only`, no optimizer's state is read or changed. `tables` are names or patterns. With them,
     only those tables are loaded, and the rest of the model may be another one. `skip` has names or
-    patterns of parameters, buffers or modules that stay as they are, with their optimizers' state.
+    patterns of parameters, modules or tables that stay as they are, with their optimizers' state.
     """
     background.finish_earlier(group_of(model))
     with job_of(model, optimizers, writes=True) as job:
@@ -167,7 +167,8 @@ def _chosen(
     states = [] if choice.weights_only else job.states
     saved.take_own_buffers(job.group.rank, job.group.size)
     saved.take_names(entries, states)
-    saved.leave_out(keys_to_skip(choice.skip, [*entries, *saved.own_key], job.tables))
+    table_names = {key: table.name for key, table in job.tables.items()}
+    saved.leave_out(keys_to_skip(choice.skip, [*entries, *saved.own_key], table_names))
     entries = {key: entry for key, entry in entries.items() if key not in saved.left_out}
     if choice.tables is not None:
         entries = _tables_alone(saved, job, entries, choice.tables)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from coshard.errors import InputError
@@ -12,8 +12,11 @@ from coshard_torch.checkpoint.guessing import without_wrappers
 from coshard_torch.checkpoint.keys import MODEL
 
 
-def keys_to_skip(patterns: Sequence[str], keys: Iterable[str], tables: Collection[str]) -> set[str]:
-    """A pattern matches a key within the model, or the path of a module that has it."""
+def keys_to_skip(patterns: Sequence[str], keys: Iterable[str], tables: Mapping[str, str]) -> set[str]:
+    """A pattern matches a key within the model, the path of a module that has it, or a table's name.
+
+    `tables` has each table's name, by its key.
+    """
     names = {key: without_wrappers(key.removeprefix(MODEL)) for key in keys if key.startswith(MODEL)}
     skipped: set[str] = set()
     for pattern in patterns:
@@ -21,6 +24,7 @@ def keys_to_skip(patterns: Sequence[str], keys: Iterable[str], tables: Collectio
         matches = {
             key for key, name in names.items() if fnmatchcase(name, bare) or fnmatchcase(name, f"{bare}.*")
         }
+        matches |= {key for key, name in tables.items() if fnmatchcase(name, pattern)}
         if not matches:
             raise InputError(
                 f"skip has {pattern!r}, which is in neither the model nor the checkpoint; "

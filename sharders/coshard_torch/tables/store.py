@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from coshard.schedule.stores import HeldTile, Stack, StoreShape
+from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
 from coshard_torch.tables.optimizer import OptimizerSpec, Step
@@ -52,14 +52,6 @@ class Store(ABC):
     @abstractmethod
     def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
         """Trains the rows that were read. Without a memo it makes do."""
-
-    def views(self) -> dict[HeldTile, list[Tensor]]:
-        """Each tile's part of the `matrices`. Autograd takes no notice of what is written into them."""
-        matrices = {stack: self.matrices(stack) for stack in self.shape.stacks}
-        return {
-            held: [matrix[rows.start : rows.stop].data for matrix in matrices[stack]]
-            for held, stack, rows in self.shape.places()
-        }
 
     def start_marks(self, device: torch.device) -> None:
         if self.marks is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from torch import Tensor
 from coshard.errors import CoshardError
 from coshard.files.quantities import format_bytes
 from coshard.placement.layout import Layout
-from coshard.schedule.stores import HeldTile, StoreShape
-from coshard.schedule.transfers import BATCH_BYTES, tile_blocks
+from coshard.schedule.stores import Stack, StoreShape
+from coshard.schedule.transfers import BATCH_BYTES, Block, tile_blocks
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.state.memory import HOST
@@ -34,6 +34,19 @@ class Arrangement(NamedTuple):
     layouts: Sequence[Layout]
     shapes: Sequence[StoreShape]
     make_store: Callable[[StoreShape], Store]
+
+
+class _Place(NamedTuple):
+    """Where a rank keeps the tile that is block number `block` of its table."""
+
+    block: int
+    store: Store
+    stack: Stack
+    rows: range
+
+    def views(self) -> list[Tensor]:
+        """Of the weights and each kind of state. Autograd takes no notice of what is written into them."""
+        return [matrix[self.rows.start : self.rows.stop].data for matrix in self.store.matrices(self.stack)]
 
 
 class TableStore:
@@ -80,19 +93,14 @@ class TableStore:
 
     def local_matrix(self, table: int) -> Tensor | None:
         """This rank's tiles of the weights, one under the other. None if they make no one matrix."""
-        places = [
-            (store, stack, rows)
-            for store in self._stores_of[table]
-            for held, stack, rows in store.shape.places()
-            if held.table == table
-        ]
+        places = self._places[table]
         if not places:
             return None
-        store, stack, first = places[0]
-        stop = places[-1][2].stop
-        is_one_run = stop - first.start == sum(len(rows) for *_, rows in places)
-        if is_one_run and all(place[:2] == (store, stack) for place in places):
-            return store.matrices(stack)[0][first.start : stop].data
+        first = places[0]
+        stop = places[-1].rows.stop
+        is_one_run = stop - first.rows.start == sum(len(place.rows) for place in places)
+        if is_one_run and all((place.store, place.stack) == (first.store, first.stack) for place in places):
+            return first.store.matrices(first.stack)[0][first.rows.start : stop].data
         return None
 
     def start_marks(self, save: str, tables: set[int]) -> None:
@@ -107,12 +115,10 @@ class TableStore:
         """For each local block, which rows have changed since that save. None if that is not known."""
         if since != self._marks_since or table not in self._only_updated:
             return None
-        index_of = self._indices(table)
         return {
-            index_of[held]: store.marks[stack.rows.start :][rows.start : rows.stop]
-            for store in self._stores_of[table]
-            for held, stack, rows in store.shape.places()
-            if held.table == table and store.marks is not None
+            place.block: place.store.marks[place.stack.rows.start :][place.rows.start : place.rows.stop]
+            for place in self._places[table]
+            if place.store.marks is not None
         }
 
     def rearrange(self, new: Arrangement, batch_bytes: int, spills: bool) -> None:
@@ -121,24 +127,23 @@ class TableStore:
         for table in range(len(self.tables)):
             self.open_for_writing(table)
         staying = [store for store in self.stores if any(map(store.can_take, new.shapes))]
-        in_place = {held for store in staying for held in store.shape.held}
         mover = Mover(self.transport, batch_bytes)
         parking = Parking([tensor for kinds in self.tensors for tensor in kinds])
         try:
             if spills:
-                self._spill(parking, in_place)
+                self._spill(parking, staying)
             try:
                 together(self.transport.group, lambda: self._arrange(new))
             except CoshardError:
                 self._arrange(old)
-                parking.move_into(self._tensors_without(in_place), mover)
+                parking.move_into(self._tensors_without(staying), mover)
                 raise
-            parking.move_into(self._tensors_without(in_place), mover)
+            parking.move_into(self._tensors_without(staying), mover)
         finally:
             parking.close()
 
-    def _spill(self, parking: Parking, in_place: set[HeldTile]) -> None:
-        leaving = self._tensors_without(in_place)
+    def _spill(self, parking: Parking, staying: Container[Store]) -> None:
+        leaving = self._tensors_without(staying)
         size = sum(values.nbytes for tensor in leaving for values in tensor.local.values())
         blocks = [(number, index) for number, tensor in enumerate(leaving) for index in tensor.local]
         if size > BATCH_BYTES and not parking.spill(blocks, self.transport.group.local_size):
@@ -161,41 +166,43 @@ class TableStore:
         self.tensors: list[list[Spread]] = []
         self.stores = list(kept.values())
         self.stores = [kept.get(shape) or _new_store(arrangement, shape) for shape in arrangement.shapes]
+        self._index(arrangement.layouts)
+
+    def _index(self, layouts: Sequence[Layout]) -> None:
+        """Finds each table's stores, the places of its tiles in them, and its tensors."""
+        tiles = [layout.tiles(table.shape) for table, layout in zip(self.tables, layouts, strict=True)]
+        blocks = [{tile: number for number, tile in enumerate(each)} for each in tiles]
         self._stores_of: list[list[Store]] = [[] for _ in self.tables]
-        views: dict[HeldTile, list[Tensor]] = {}
+        self._places: list[list[_Place]] = [[] for _ in self.tables]
         for store in self.stores:
             for table in store.shape.tables:
                 self._stores_of[table].append(store)
-            views |= store.views()
-        self.tensors = [list(self._tensors_of(table, views)) for table in range(len(self.tables))]
+            for (table, tile), stack, rows in store.shape.places():
+                self._places[table].append(_Place(blocks[table][tile], store, stack, rows))
+        self.tensors = [list(self._tensors_of(table, tile_blocks(each))) for table, each in enumerate(tiles)]
 
-    def _tensors_of(self, table: int, views: dict[HeldTile, list[Tensor]]) -> Iterator[Spread]:
+    def _tensors_of(self, table: int, blocks: list[Block]) -> Iterator[Spread]:
         described = self.tables[table]
-        blocks = tile_blocks(self._arrangement.layouts[table].tiles(described.shape))
-        own = {index: views[held] for held, index in self._indices(table).items() if held in views}
         device = self.transport.device
         if device.type != "meta" and any(s.shape.key.host_cache is not None for s in self._stores_of[table]):
             device = HOST
-        weights = {index: matrices[0] for index, matrices in own.items()}
+        views = {place.block: place.views() for place in self._places[table]}
+        weights = {block: matrices[0] for block, matrices in views.items()}
         yield Spread(described.shape, DTYPES[described.data_type], device, blocks, weights)
         for kind, state in enumerate(self.optimizers[table].states, start=1):
-            local = {index: matrices[kind] for index, matrices in own.items()}
+            local = {block: matrices[kind] for block, matrices in views.items()}
             yield Spread(described.shape, torch.float32, device, blocks, local, state.per_row)
 
-    def _tensors_without(self, tiles: set[HeldTile]) -> list[Spread]:
-        """Every table's, without these tiles among their local blocks."""
-        found = []
-        for table, kinds in enumerate(self.tensors):
-            wanted = [index for held, index in self._indices(table).items() if held not in tiles]
-            for tensor in kinds:
-                local = {index: tensor.local[index] for index in wanted if index in tensor.local}
-                found.append(replace(tensor, local=local))
-        return found
-
-    def _indices(self, table: int) -> dict[HeldTile, int]:
-        """The number of each of its tiles among its blocks."""
-        tiles = self._arrangement.layouts[table].tiles(self.tables[table].shape)
-        return {HeldTile(table, tile): index for index, tile in enumerate(tiles)}
+    def _tensors_without(self, stores: Container[Store]) -> list[Spread]:
+        """Every table's, without the local blocks that are in these stores."""
+        return [
+            replace(
+                tensor,
+                local={each.block: tensor.local[each.block] for each in places if each.store not in stores},
+            )
+            for kinds, places in zip(self.tensors, self._places, strict=True)
+            for tensor in kinds
+        ]
 
 
 def _new_store(arrangement: Arrangement, shape: StoreShape) -> Store:

@@ -33,11 +33,14 @@ ELASTIC = {
 }
 # Runs coshard_torch.train, with rank 1 killed once, in the first attempt's fifth step.
 KILLED_ONCE = """
-import itertools, os, runpy, signal
+import itertools, os, pathlib, runpy, signal, time
 from coshard_torch.step.engine import Engine
 
 def send_counts(*arguments, steps=itertools.count(1), original=Engine.send_counts):
     if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], next(steps)) == ("1", "0", 5):
+        # Step 3 is saved in the background.
+        while not pathlib.Path(__file__).with_name("saved").joinpath("checkpoint-000002").exists():
+            time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)
     return original(*arguments)
 

@@ -1,45 +1,33 @@
-"""Scores raw ids from an int8 export, with TorchRec's quantised collection and no process group.
+"""Scores raw ids from an export, with neither TorchRec nor a process group.
 
 python serve.py LOG EXPORT
 """
 
-import json
 import sys
 from pathlib import Path
 
 import torch
-from model import ClickModel, auc, features_of, held_out, labels_of, read_log
+from model import auc, bags_of, dense_model, held_out, labels_of, read_log
 from safetensors.torch import load_file
-from torchrec import DataType, EmbeddingBagConfig
-from torchrec.quant import EmbeddingBagCollection
 
-SCALE_AND_BIAS_BYTES = 4
+import coshard_torch
 
 
-def load(export):
-    """The model, and how each column's raw ids become rows."""
-    index = json.loads((export / "model.safetensors.index.json").read_text(encoding="utf-8"))
-    tables = {table["name"]: table | {"key": key} for key, table in index["tables"].items()}
-    shapes = {name: (table["num_embeddings"], table["embedding_dim"]) for name, table in tables.items()}
-    model = ClickModel(shapes)
-    model.load_state_dict(load_file(export / "dense.safetensors"), strict=False)
-
-    configs, weights, hashes = [], {}, {}
-    for name, table in tables.items():
-        rows = load_file(export / index["weight_map"][table["key"]])[table["key"]]
-        weights[name] = rows[:, :-SCALE_AND_BIAS_BYTES], rows[:, -SCALE_AND_BIAS_BYTES:]
-        configs.append(EmbeddingBagConfig(*shapes[name], name, DataType.INT8, feature_names=[name]))
-        hashes[name] = {key: table["ids"][key] for key in ("rows", "salt", "separator", "hash_version")}
-    model.sparse = EmbeddingBagCollection(
-        configs, is_weighted=False, device=torch.device("cpu"), table_name_to_quantized_weights=weights
-    )
-    return model, hashes
+def pooled(export, table, samples):
+    """The sum of each sample's vectors. An id that training never met adds zeros."""
+    ids, lengths = bags_of(samples, table["name"], table["ids"]["separator"])
+    return torch.segment_reduce(export.look_up(table["name"], ids), "sum", lengths=lengths)
 
 
-def main(log, export):
-    (model, hashes), samples = load(export), held_out(read_log(log))
+def main(log, folder):
+    export = coshard_torch.load_export(folder)
+    tables = sorted(export.index["tables"].values(), key=lambda table: table["name"])
+    model = torch.nn.ModuleDict({"top": dense_model(sum(table["embedding_dim"] for table in tables))})
+    model.load_state_dict(load_file(folder / "dense.safetensors"))
+
+    samples = held_out(read_log(log))
     with torch.no_grad():
-        scores = model(features_of(samples, hashes))
+        scores = model["top"](torch.cat([pooled(export, table, samples) for table in tables], dim=1))
     print(f"served: held-out AUC {auc(scores, labels_of(samples)):.4f}")
 
 

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from coshard.review.diff import diff_plans
     from coshard.topology.hardware import HardwareProfile
     from coshard.topology.topology import Cluster, Topology
+    from coshard.workload.dynamic import Dynamic
     from coshard.workload.model import Workload
 
 __all__ = [
     "Cluster",
     "CoshardError",
+    "Dynamic",
     "HardwareProfile",
     "InputError",
     "Mesh",
@@ -49,6 +51,7 @@ _MODULES = {
     "review.diff": ("diff_plans",),
     "topology.hardware": ("HardwareProfile",),
     "topology.topology": ("Cluster", "Topology"),
+    "workload.dynamic": ("Dynamic",),
     "workload.model": ("Workload",),
 }
 __getattr__ = lazy_exports(__name__, _MODULES)

@@ -3,6 +3,10 @@
 MAX_TABLES = 100_000
 MAX_FEATURES_PER_TABLE = 10_000
 MAX_ROWS = 10**13
+# A bucket's number times 2 ** 32 must fit in an int64.
+MAX_DYNAMIC_ROWS = 2**37
+# A dynamic table stamps its rows with an int32.
+MAX_STEPS = 2**31 - 2
 MAX_WIDTH = 65_536
 MAX_BATCH_SIZE = 10**9
 MAX_POOLING_FACTOR = 10**6

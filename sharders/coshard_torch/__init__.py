@@ -5,20 +5,27 @@ from typing import TYPE_CHECKING
 from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from coshard_torch.adapter.dynamic import DynamicEmbeddingBagCollection, DynamicEmbeddingCollection
     from coshard_torch.adapter.sharder import sharders
+    from coshard_torch.adapter.statistics import dynamic_stats
     from coshard_torch.checkpoint.restoring import load_checkpoint
     from coshard_torch.checkpoint.saving import save_checkpoint
     from coshard_torch.planning.collections import workload_of
     from coshard_torch.planning.conversion import import_plan, sharding_plan
     from coshard_torch.planning.live import reshard
     from coshard_torch.planning.planner import Planner
+    from coshard_torch.serving.loading import load_export
     from coshard_torch.step.faults import IdOutOfRangeError
 
 __all__ = [
+    "DynamicEmbeddingBagCollection",
+    "DynamicEmbeddingCollection",
     "IdOutOfRangeError",
     "Planner",
+    "dynamic_stats",
     "import_plan",
     "load_checkpoint",
+    "load_export",
     "reshard",
     "save_checkpoint",
     "sharders",
@@ -35,6 +42,9 @@ _MODULES = {
     "planning.conversion": ("import_plan", "sharding_plan"),
     "planning.planner": ("Planner",),
     "planning.live": ("reshard",),
+    "serving.loading": ("load_export",),
+    "adapter.dynamic": ("DynamicEmbeddingBagCollection", "DynamicEmbeddingCollection"),
+    "adapter.statistics": ("dynamic_stats",),
     "adapter.sharder": ("sharders",),
 }
 __getattr__ = lazy_exports(__name__, _MODULES)

@@ -18,8 +18,10 @@ from typer import Option
 from coshard.cli.console import say
 from coshard.errors import CoshardError
 from coshard.files.text import printable, require_writable, write_text
+from coshard.limits import MAX_DYNAMIC_ROWS
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Mesh, Shard
+from coshard.workload.dynamic import DynamicUse
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.checks import COLLECTIVE_CHECKS
@@ -114,8 +116,9 @@ def _outcome(check: Callable[[], str | None]) -> str | None:
 
 
 def _large_ids(backend: Backend, device: torch.device) -> str | None:
-    table = Table(name="t", num_embeddings=2**40, embedding_dim=4)
-    for split_factor in (1, 7, table.num_embeddings):
+    fixed = Table(name="t", num_embeddings=2**40, embedding_dim=4)
+    dynamic = Table(name="t", dynamic=DynamicUse(), num_embeddings=MAX_DYNAMIC_ROWS, embedding_dim=4)
+    for table, split_factor in ((fixed, 1), (fixed, 7), (fixed, fixed.num_embeddings), (dynamic, 1)):
         region = Region(Mesh([0, 1, 2]), (Shard(0, split_factor=split_factor),))
         for layout in (Layout((region,)), Layout((region,), "unique")):
             wrong, tried = misrouted(table, layout, backend, device)

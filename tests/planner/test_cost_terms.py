@@ -18,6 +18,7 @@ BAGS, ROWS, ROW_BYTES = 1024, 500, 512
 IDS, WEIGHTS, VECTORS = 10 * BAGS, ROWS * ROW_BYTES, BAGS * ROW_BYTES
 NEAR, FAR, FETCH = 1e8, 1e7, 1e6
 TABLE = {"name": "t", "num_embeddings": ROWS, "embedding_dim": 128, "pooling_factors": [10]}
+DYNAMIC = TABLE | {"num_embeddings": 64_000_000, "dynamic": {"new_ids": 0.1, "admit_probability": 0.5}}
 WHOLE, UNIQUE = layout([0]), layout([0], exchange="unique")
 BY_ROWS, COPIES = layout(range(4), Shard(0)), layout(range(4), Replicate())
 RELAYED = layout([[0, 1], [2, 3]], Shard(0, 0), Shard(0, 1), reduction="host")
@@ -177,3 +178,28 @@ def test_a_sharders_own_estimates_are_taken_as_they_are(device, target, kind, ex
     assert plan.estimate.loads[0, 1:].tolist() == ([100, 20] if device == "cuda" else [120, 0])
     piped = replace(plan, workload=plan.workload.replace(pipeline="prefetch"))
     assert piped.estimate.timeline.phases["prefetch"] == 16
+
+
+@pytest.mark.parametrize(
+    ("rate", "load", "count"),
+    [
+        ("probe_id", Load.PROBES, 4 * IDS),
+        ("insert_id", Load.INSERTIONS, 4 * IDS * 0.05),
+        ("insert_byte", Load.INSERTIONS, 4 * IDS * 0.05 * ROW_BYTES),
+    ],
+)
+def test_each_rate_of_the_map_prices_its_own_count(rate, load, count):
+    assert loads(layout([0]), [rate], DYNAMIC, optimizer="sgd")[load] == pytest.approx(count)
+
+
+def test_every_band_of_columns_has_a_whole_map_and_rows_share_one():
+    maps = [loads(layout(range(4), Shard(dim)), table=DYNAMIC)[Load.ID_MAP] for dim in (1, 0)]
+    assert maps == [15 * (64_000_000 + 64), 15 * (64_000_000 / 4 + 64)]
+
+
+def test_raw_ids_travel_in_eight_bytes():
+    fixed, dynamic = (
+        plan_of([TABLE | {"dynamic": each}], [layout([0])], 2, batch_size=BAGS).traffic()[1, 0]
+        for each in (False, True)
+    )
+    assert dynamic - fixed == (8 - 2) * IDS

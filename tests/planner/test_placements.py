@@ -15,7 +15,10 @@ from tests.support.layouts import layout, random_layout, random_table
 from tests.support.recorded import RESHAPE_CASES, SHARD_CASES, placements_of
 
 GRID = [[0, 1], [2, 3]]
-cuts = st.lists(st.builds(Cut, st.integers(1, 4), st.sampled_from([1, 1, 2, 3, 7, 100])), max_size=3)
+cuts = st.lists(
+    st.builds(Cut, st.integers(1, 4), st.sampled_from([1, 1, 2, 3, 7, 100]), st.sampled_from([1, 1, 4])),
+    max_size=3,
+)
 progressions = st.builds(range, st.integers(0, 30), st.integers(0, 90), st.integers(1, 12))
 
 
@@ -42,8 +45,8 @@ def test_reshape_keeps_partial_and_untouched_uneven_dims():
 @given(st.integers(0, 80), cuts)
 def test_ranges_and_counts_agree_with_dealing_lists(size, cuts):
     parts = [list(range(size))]
-    for count, factor in cuts:
-        blocks = [max(1, -(-len(part) // (count * factor))) for part in parts]
+    for count, factor, multiple in cuts:
+        blocks = [multiple * max(1, -(-len(part) // (count * factor * multiple))) for part in parts]
         parts = [
             [row for position, row in enumerate(part) if position // block % count == turn]
             for part, block in zip(parts, blocks, strict=True)

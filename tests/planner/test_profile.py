@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coshard import InputError, Workload
+from coshard.arrays import mix
 from coshard.profile.counting import ColumnCounter
-from coshard.profile.hashing import hash_strings, hashed_rows, mix
+from coshard.profile.hashing import hash_strings, hashed_rows
 from coshard.profile.samples import LoggedClicks
 from tests.support.commands import coshard
-from tests.support.logs import click_columns, write_csv
+from tests.support.logs import click_columns, plain_hash, write_csv
 
 COLUMNS = click_columns(2000)
 
@@ -31,7 +32,7 @@ def clean(tmp_path_factory):
 
 
 def test_counts_equal_an_independent_count(clean):
-    workload = profiled(clean)
+    workload = profiled(clean, "--rows-per-id", 1)
     assert (workload.data.label, workload.data.dense, workload.data.samples) == ("click", ("price",), 2000)
     ids = {
         "user": COLUMNS["user"],
@@ -79,7 +80,7 @@ def test_parquet_with_list_columns_and_several_files_agree_with_one_csv(clean, t
 def test_criteos_format_needs_no_header(tmp_path):
     rows = [[str(n % 2), *[str(n)] * 12, "", *[f"{n % 7:08x}"] * 25, ""] for n in range(50)]
     (tmp_path / "day_0").write_text("".join("\t".join(row) + "\n" for row in rows))
-    workload = profiled(tmp_path / "day_0")
+    workload = profiled(tmp_path / "day_0", "--rows-per-id", 1)
     assert (workload.data.label, len(workload.data.dense)) == ("label", 13)
     assert [(t.num_embeddings, t.pooling_factors) for t in workload.tables] == [(7, (1,))] * 25 + [(1, (0,))]
 
@@ -110,19 +111,6 @@ def test_bad_logs_are_refused_by_name(tmp_path, content, message):
     assert (done.returncode, "log" in done.stderr, message in done.stderr) == (2, True, True), done.stderr
 
 
-def plain_hash(text):
-    def scramble(value):
-        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
-        return value ^ value >> 31
-
-    data = text.encode()
-    value = scramble(len(data) + 0x9E3779B97F4A7C15)
-    for start in range(0, len(data), 8):
-        value = scramble(value ^ int.from_bytes(data[start : start + 8], "little"))
-    return value
-
-
 @given(st.lists(st.text(max_size=30)) | st.lists(st.text("0123abc", min_size=8, max_size=8)))
 def test_hash_version_1_is_its_definition(texts):
     assert hash_strings(pa.array(["skipped", *texts])[1:]).tolist() == list(map(plain_hash, texts))
@@ -146,7 +134,7 @@ def test_past_the_exact_limit_counts_are_within_2_percent_in_bounded_memory():
 
 
 def test_training_reads_the_rows_that_were_profiled_at_any_world_size(clean):
-    workload = profiled(clean)
+    workload = profiled(clean, "--rows-per-id", 1)
     source = LoggedClicks([clean], workload)
     kept = [number for number in range(2000) if number % 10 != 9]
     wanted = (kept * 2)[1750:1850]

@@ -6,11 +6,13 @@ from coshard import Workload
 from tests.support.commands import coshard
 from tests.support.logs import click_columns, write_csv
 
+FIXED = ["--batch-size", 48, "--rows-per-id", 1]
+
 
 @pytest.fixture
 def old(tmp_path):
     log = write_csv(tmp_path / "monday.csv", click_columns(600))
-    assert coshard("profile", log, "--batch-size", 48, "-o", tmp_path / "old.json").returncode == 0
+    assert coshard("profile", log, *FIXED, "-o", tmp_path / "old.json").returncode == 0
     return tmp_path / "old.json"
 
 
@@ -64,7 +66,7 @@ def test_what_cannot_keep_its_rows_is_refused(old):
 
 @pytest.mark.parametrize("continues", [False, True])
 def test_diff_fails_on_a_rehashed_table_whatever_the_limits(old, continues):
-    profile_again(old, click_columns(3000), *(["--from", old] if continues else ["--batch-size", 48]))
+    profile_again(old, click_columns(3000), *(["--from", old] if continues else FIXED))
     plans = [old.with_name(f"plan-{name}") for name in ("old.json", "new.json")]
     for plan in plans:
         coshard("plan", old.with_name(plan.name.removeprefix("plan-")), "--topology", "h100", "-o", plan)

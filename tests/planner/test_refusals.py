@@ -313,7 +313,7 @@ def test_a_bad_log(tmp_path, content, flags, message):
 )
 def test_a_log_that_does_not_suit_its_workload(tmp_path, later, changes, message):
     (tmp_path / "log").write_bytes(LOG)
-    coshard("profile", "log", "-o", "w.json")
+    coshard("profile", "log", "--rows-per-id", 1, "-o", "w.json")
     (tmp_path / "log").write_bytes(later)
     with pytest.raises(InputError, match=message):
         next(

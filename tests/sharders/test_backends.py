@@ -9,6 +9,7 @@ import torch
 
 from coshard import Mesh, Shard, Workload
 from coshard.placement.layout import Layout, Region
+from coshard_torch.diagnostics.samples import small_cases
 from coshard_torch.diagnostics.trial import PRIMITIVES, Case, first_difference, run_trial
 from coshard_torch.kernels.numba import NUMBA, kernels
 from coshard_torch.primitives.backend import REFERENCE
@@ -28,10 +29,16 @@ def test_numba_equals_the_reference(seeds):
     assert {seed: fault for seed in seeds if (fault := first_difference(random_case(seed), NUMBA, CPU))} == {}
 
 
+@pytest.mark.parametrize("seeds", [range(30), range(30, 60)], ids=str)
+def test_numba_equals_the_reference_on_dynamic_tables(seeds):
+    faults = {seed: first_difference(random_case(seed, 60, dynamic=0.7), NUMBA, CPU) for seed in seeds}
+    assert faults == dict.fromkeys(seeds)
+
+
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_a_back_end_may_supply_any_one_primitive(name):
     mixed = replace(REFERENCE, **{name: getattr(NUMBA, name)})
-    assert [first_difference(random_case(seed), mixed, CPU) for seed in range(8)] == [None] * 8
+    assert [first_difference(random_case(seed, dynamic=0.3), mixed, CPU) for seed in range(8)] == [None] * 8
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
@@ -41,6 +48,7 @@ def test_the_comparison_notices_a_primitive_that_is_wrong(name):
         spoilt = {
             "route": lambda: arguments[2][:1],
             "unpack": lambda: returned.rows[:1].copy_(returned.rows[:1] ^ 1).sub_(1),
+            "renew": lambda: arguments[0].weights,
             "look_up": lambda: arguments[3].arena,
             "assemble": lambda: arguments[1],
             "scatter": lambda: arguments[0],
@@ -51,13 +59,19 @@ def test_the_comparison_notices_a_primitive_that_is_wrong(name):
         spoilt += 1
         return returned
 
-    assert first_difference(random_case(2), replace(REFERENCE, **{name: wrong}), CPU).startswith(name)
+    assert first_difference(
+        small_cases()["dynamic bags"], replace(REFERENCE, **{name: wrong}), CPU
+    ).startswith(name)
 
 
 @pytest.mark.parametrize("threads", [2, 5])
 def test_any_number_of_threads_gives_the_same_bits(threads, monkeypatch):
     def results(seed):
-        return [each for call in run_trial(random_case(seed, 150, 12), NUMBA, CPU) for each in call.results]
+        return [
+            each
+            for call in run_trial(random_case(seed, 150, 12, dynamic=0.3), NUMBA, CPU)
+            for each in call.results
+        ]
 
     alone = [results(seed) for seed in range(10)]
     monkeypatch.setattr(kernels, "_LEAST_FOR_A_THREAD", 1)

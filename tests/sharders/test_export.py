@@ -15,7 +15,7 @@ from torchrec.quant import EmbeddingBagCollection as QuantisedBags
 import coshard
 import coshard_torch
 from coshard import Shard
-from coshard_torch.serving import exporting
+from coshard_torch.serving import exporting, held_rows
 from coshard_torch.serving.rows import converted
 from tests.support.commands import run
 from tests.support.layouts import layout
@@ -54,7 +54,7 @@ def exported(checkpoint, folder, dtype=None, tables=(), progress=lambda text: No
 
 @pytest.mark.parametrize(("dtype", "stored"), [(None, torch.float32), ("fp16", torch.float16)])
 def test_an_export_has_the_unsharded_models_weights(checkpoint, tmp_path, monkeypatch, dtype, stored):
-    monkeypatch.setattr(exporting, "_SLAB_BYTES", 192)
+    monkeypatch.setattr(held_rows, "SLAB_BYTES", 192)
     found, expected = exported(checkpoint, tmp_path / "out", dtype), trained().state_dict()
     assert set(found) == {*KEYS.values(), "top.weight", "top.bias"}
     for key in KEYS.values():

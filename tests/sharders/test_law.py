@@ -7,6 +7,7 @@ Its twin is one unsharded run. Every life plays the earlier lives' actions to th
 import random
 import warnings
 from concurrent.futures import Future
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -22,13 +23,14 @@ from torchrec.optim import RowWiseAdagrad, optimizers
 
 import coshard_torch
 from coshard import Replicate, Shard
+from coshard.workload.table import Table
 from coshard_torch.serving.exporting import export_checkpoint
 from coshard_torch.upstream.torch import apply_optimizer_in_backward
 from tests.support.batches import use_small_batches
 from tests.support.layouts import layout, plan_of, random_layout
-from tests.support.models import ANY_BANDS
+from tests.support.models import ANY_BANDS, whole
 from tests.support.ranks import run_ranks
-from tests.support.twin import EPS, GROWN_SHAPES, LR, Net, Twin, draw_ids, features_of
+from tests.support.twin import EPS, GROWN_SHAPES, LR, POLICY, Net, Twin, draw_ids, features_of
 
 OPTIMIZERS = {
     "sgd": optimizers.SGD,
@@ -57,6 +59,7 @@ ACTIONS = [
     "write_into_old_shards",
     "reshard",
     "roll_back",
+    "roll_back_to_column_bands",
     "save",
     "save_twice_and_load",
     "export",
@@ -140,12 +143,14 @@ class Job:
     @torch.no_grad()
     def assert_equals(self, twin):
         """The tables as this rank's lookups see them, which for copies is not what a state dict shows."""
-        rows = max(rows for rows, _ in self.shapes.values())
-        lengths = torch.cat([torch.arange(rows) < count for count, _ in self.shapes.values()]).int()
-        ids = torch.cat([torch.arange(count) for count, _ in self.shapes.values()])
-        output = self.net.sparse(KeyedJaggedTensor(list(self.shapes), ids, lengths=lengths))
-        found = {name: output[name][:count] for name, (count, _) in self.shapes.items()}
-        assert_same(found, {name: table.weight for name, table in twin.tables.items()})
+        ids, vectors = twin.contents()
+        most = max(map(len, ids.values()))
+        lengths = torch.cat([torch.arange(most) < len(each) for each in ids.values()]).int()
+        output = self.net.sparse(KeyedJaggedTensor(list(ids), torch.cat(list(ids.values())), lengths=lengths))
+        assert_same({name: output[name][: len(each)] for name, each in ids.items()}, vectors)
+        for key, values in twin.net.sparse.state_dict().items():
+            if "id_map" in key:
+                assert torch.equal(whole(self.net.sparse.state_dict()[key], self.group), values), key
         dense = [
             each.full_tensor() if hasattr(each, "full_tensor") else each for each in self.net.top.parameters()
         ]
@@ -184,7 +189,7 @@ class Script:
         plan = self._new_plan()
         wrapping = rng.choice(WRAPPINGS)
         self.done.append(f"start on {world_size} with {self.kernel} in {wrapping}")
-        self.twin.cut(plan.layouts)
+        self.twin.cut(plan)
         if group:
             self.job = Job(group, self.twin, plan, wrapping, self.kernel, folder)
             self.job.load(grows)
@@ -217,7 +222,7 @@ class Script:
 
     def train_across_a_reshard(self):
         plan = self._new_plan()
-        self.twin.train(lambda: self.twin.cut(plan.layouts))
+        self.twin.train(lambda: self.twin.cut(plan))
         if self.job:
             self.job.train(lambda: coshard_torch.reshard(self.job.saved_part, plan))
 
@@ -256,9 +261,9 @@ class Script:
     def write_into_old_shards(self):
         self.write(in_between=self.train)
 
-    def reshard(self):
-        plan = self._new_plan()
-        self.twin.cut(plan.layouts)
+    def reshard(self, every_layout=None):
+        plan = self._new_plan(every_layout)
+        self.twin.cut(plan)
         if self.job:
             coshard_torch.reshard(self.job.saved_part, plan)
 
@@ -272,6 +277,12 @@ class Script:
         if self.job:
             self.job.load()
 
+    def roll_back_to_column_bands(self):
+        """Their row-wise state is merged into accumulators that are not zero."""
+        self.reshard(layout(list(range(self.world_size))[:2], Shard(1)))
+        self.train()
+        self.roll_back()
+
     def export(self):
         saved = self.save()
         if self.job:
@@ -280,38 +291,46 @@ class Script:
                 f"{checkpoint.parent.name} {len(self.done)} {self.job.group.rank}"
             )
             index = export_checkpoint(checkpoint, output, None, [], None, lambda text: None)
-            found = {key: load_file(output / file)[key] for key, file in index["weight_map"].items()}
-            assert_same(found, dict(self.twin.net.state_dict()))
+            ids, vectors = self.twin.contents()
+            served = coshard_torch.load_export(output)
+            assert_same({name: served.look_up(name, each) for name, each in ids.items()}, vectors)
+            for key, values in self.twin.net.top.state_dict(prefix="top.").items():
+                assert_same(load_file(output / index["weight_map"][key])[key], values)
 
     def _both(self):
         return [self.twin, self.job] if self.job else [self.twin]
 
     def _draw_write(self):
-        return self.rng.choice("aab"), WRITES[self.rng.choice(list(WRITES))]
+        return self.rng.choice("aabd"), WRITES[self.rng.choice(list(WRITES))]
 
-    def _new_plan(self):
+    def _new_plan(self, every_layout=None):
         tables = [
-            {"name": name, "num_embeddings": rows, "embedding_dim": width}
+            {
+                "name": name,
+                "num_embeddings": rows,
+                "embedding_dim": width,
+                "dynamic": name == "d" and asdict(POLICY),
+            }
             for name, (rows, width) in self.twin.shapes.items()
         ]
         local = 2 if self.world_size == 4 else self.world_size
-        return plan_of(
-            tables, list(map(self._new_layout, tables)), self.world_size, local, constraints=ANY_BANDS
-        )
+        layouts = [self._new_layout(table, every_layout) for table in tables]
+        return plan_of(tables, layouts, self.world_size, local, constraints=ANY_BANDS)
 
-    def _new_layout(self, table):
+    def _new_layout(self, table, first_choice):
         """Those whose state dicts are not plain views, or that reach an edge of the wire, come more often."""
         ranks = list(range(self.world_size))
         common = [
             layout(ranks[-1:]),
             layout(ranks, Shard(0, split_factor=table["num_embeddings"])),
-            layout(ranks[-2:], Replicate()),
+            layout(ranks[-2:], Shard(0) if table["dynamic"] else Replicate()),
             layout(ranks[:2], Shard(1)),
         ]
         while True:
             drawn = random_layout(self.rng, table, self.world_size)
-            drawn = self.rng.choice([*common, drawn, drawn])
-            strips = drawn.strips((table["num_embeddings"], table["embedding_dim"]))
+            drawn = first_choice or self.rng.choice([*common, drawn, drawn])
+            first_choice = None
+            strips = drawn.strips(Table(**table).shape)
             if self.kernel != "fbgemm" or all(len(strip.columns) % 4 == 0 for strip in strips):
                 return drawn
 

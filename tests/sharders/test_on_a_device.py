@@ -5,18 +5,15 @@ import io
 import random
 import re
 import sys
-from dataclasses import dataclass, replace
-from unittest import mock
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 import typer
-from torchrec import KeyedJaggedTensor
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
-from torchrec.streamable import Pipelineable
 
 import coshard
 import coshard_torch
@@ -25,9 +22,8 @@ from coshard.placement.layout import Layout, Region
 from coshard.plan.shrink import shrink_plan
 from coshard_torch import comm, selftest, verify
 from coshard_torch.commands import job
-from coshard_torch.commands.clicks import GeneratedClicks
 from coshard_torch.commands.comparison import compare
-from coshard_torch.commands.model import Embeddings, shard, with_module_names
+from coshard_torch.commands.model import with_module_names
 from coshard_torch.kernels import choice
 from coshard_torch.primitives.backend import REFERENCE
 from coshard_torch.primitives.routing import locate
@@ -38,8 +34,8 @@ from tests.support.layouts import layout, plan_of, random_layout, random_plan
 from tests.support.models import TABLES, Model, assert_same_weights, bags_of, loss_of, sharded, train
 from tests.support.ranks import outcomes_of, run_ranks
 from tests.support.recorded import WORKLOADS
+from tests.support.steps import ASCEND, WITH_TRITON, Batch, one_step
 
-ASCEND, WITH_TRITON = {"ascend": True}, {"triton": True}
 INTERLEAVED = layout([0, 1], Shard(0, split_factor=10**9))
 
 
@@ -78,18 +74,6 @@ def random_layouts_match(group):
 
 def test_random_layouts_match_the_unsharded_model_on_an_ascend():
     run_ranks(2, random_layouts_match, standin=ASCEND)
-
-
-@dataclass
-class Batch(Pipelineable):
-    features: KeyedJaggedTensor
-
-    def to(self, device, non_blocking):
-        return Batch(self.features.to(device, non_blocking))
-
-    def record_stream(self, stream):
-        for tensor in (self.features.values(), self.features.lengths()):
-            tensor.record_stream(stream)
 
 
 class WithLoss(Model):
@@ -184,28 +168,6 @@ def test_a_vendors_default_memory_does_not_override_the_profile(hardware, stated
     planner = coshard_torch.Planner(topology, hardware=hardware)
     planner.plan(Model(device="meta"), coshard_torch.sharders())
     assert planner.last_plan.machine.hbm_cap == (gibibytes * 2**30,)
-
-
-def one_step(group, plans, kernel):
-    """For each plan, what the host did within `input_dist`, and in the whole step.
-
-    A first step does the most.
-    """
-    found = []
-    for plan in plans:
-        tables = Embeddings(list(plan.tables.values()), torch.device("meta"))
-        # The back end's check at start-up has tests of its own, and is slow in Triton's interpreter.
-        with mock.patch("coshard_torch.diagnostics.start_up._fault", return_value=None):
-            bags = shard(tables, tables, plan, group, lr=0.1, kernel=kernel).module.bags
-        samples = GeneratedClicks(tables.tables, 0).samples(group.rank, 1)
-        features, context = tables.batch(samples, group.device).features["bags"], bags.create_context()
-        with standin.counting() as whole:
-            with standin.counting() as routing:
-                started = bags.input_dist(context, features)
-            output = bags.compute_and_output_dist(context, started.wait().wait()).values()
-            output.backward(output.detach())
-        found.append((routing, whole))
-    return found
 
 
 def planned_for_two_gpus(name):

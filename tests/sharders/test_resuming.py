@@ -303,7 +303,7 @@ def test_a_managed_table_comes_with_its_map_or_is_refused(tmp_path):
     run_ranks(2, managed_on_two_ranks, tmp_path / "saved")
     run_ranks(3, managed_on_three_ranks, tmp_path / "saved")
     plain = nn.ModuleDict({"table": EmbeddingCollection([EmbeddingConfig(240, 8, "m", feature_names=["a"])])})
-    with pytest.raises(InputError, match="does not have the same managed collision"):
+    with pytest.raises(InputError, match="does not have the same kind of map"):
         load_checkpoint(tmp_path / "saved", plain, tables="m")
     done = on_ranks(1, "coshard_torch.export", tmp_path / "saved", "-o", tmp_path / "out")
     assert "managed-collision map that is right only on the 2 ranks" in done.stderr

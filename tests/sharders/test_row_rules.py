@@ -75,8 +75,8 @@ def test_a_model_trains_on_from_new_logs_only_if_every_id_keeps_its_row(tmp_path
     monday = write_csv(tmp_path / "monday.csv", click_columns(600))
     tuesday = write_csv(tmp_path / "tuesday.csv", click_columns(1500))
     old, anew, kept = (tmp_path / f"{name}.json" for name in ("old", "anew", "kept"))
-    coshard("profile", monday, "--batch-size", 32, "-o", old)
-    coshard("profile", tuesday, "--batch-size", 32, "-o", anew)
+    coshard("profile", monday, "--batch-size", 32, "--rows-per-id", 1, "-o", old)
+    coshard("profile", tuesday, "--batch-size", 32, "--rows-per-id", 1, "-o", anew)
     coshard("profile", tuesday, "--from", old, "-o", kept)
 
     def trained(described, log, steps):

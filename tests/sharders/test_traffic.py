@@ -2,50 +2,19 @@
 
 import random
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from coshard import Replicate, Shard
 from coshard.cost.loads import Load
 from coshard_torch import comm
-from coshard_torch.commands.clicks import GeneratedClicks
-from coshard_torch.commands.model import Embeddings, shard
 from tests.support.layouts import layout, plan_of, random_plan
 from tests.support.ranks import run_ranks
+from tests.support.steps import counted, stepper
 
 EVERYONE, HOSTS = range(8), [[0, 1, 2, 3], [4, 5, 6, 7]]
-
-
-def stepper(plan, group):
-    tables, size = list(plan.tables.values()), plan.workload.batch_size
-    embeddings = Embeddings(tables, torch.device("meta"))
-    # Traffic does not depend on the weights, and drawing a million rows takes longer than the step.
-    with mock.patch("coshard_torch.adapter.first_weights.fill_uniform"):
-        model = shard(embeddings, embeddings, plan, group, lr=0.1)
-    features = embeddings.batch(
-        GeneratedClicks(tables, 0).samples(group.rank * size, size), group.device
-    ).features
-    return lambda: model(features).sum().backward()
-
-
-def one_step_of_each(group, plans):
-    found = []
-    for plan in plans:
-        step = stepper(plan, group)
-        with comm.metering() as traffic:
-            step()
-        found.append(([traffic.sent[peer] for peer in range(group.size)], traffic.calls.total()))
-    return found
-
-
-def counted(plans, local=None):
-    """For each plan, `[sender, receiver]` bytes and the number of collectives."""
-    by_rank = run_ranks(plans[0].world_size, one_step_of_each, plans, metered=True, local=local)
-    return [(np.array([sent for sent, _ in ranks]), ranks[0][1]) for ranks in zip(*by_rank, strict=True)]
 
 
 def predicted_within_5_percent(table, layouts, batch_size, local=None, mask=1):

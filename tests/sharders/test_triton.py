@@ -35,6 +35,16 @@ def test_triton_equals_the_reference(seed, device):
     assert first_difference(case, TRITON, torch.device(device)) is None
 
 
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_interpreter), ANY_DEVICE[1]])
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 14))]
+)
+def test_triton_equals_the_reference_on_dynamic_tables(seed, device):
+    most_bags = 12 if device == "cpu" else 3000
+    case = random_case(seed, most_bags, tables=2, most_rows=60, longest=90, dynamic=0.9)
+    assert first_difference(case, TRITON, torch.device(device)) is None
+
+
 @needs_interpreter
 def test_programs_that_take_several_turns_at_a_record(monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_PROGRAMS", 12)

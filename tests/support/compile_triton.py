@@ -60,7 +60,10 @@ def after_compiling(name):
 JITFunction.run = compile_only
 backend = Backend("compiled", **{name: after_compiling(name) for name in PRIMITIVES})
 # Weights, fp16 and counted reads each add code to a kernel, and sm_90 also gets the kernels without them.
-kinds = [({"weighted": True, "data_type": "fp16"}, "adam"), *[({}, "sgd")] * (sys.argv[1] == "sm_90")]
+kinds = [
+    ({"weighted": True, "data_type": "fp16", "dynamic": True}, "adam"),
+    *[({}, "sgd")] * (sys.argv[1] == "sm_90"),
+]
 for fields, optimizer in kinds:
     table = Table(name="t", num_embeddings=1, embedding_dim=1, **fields)
     run_trial(case_like(table, OptimizerSpec(optimizer), [128]), backend, torch.device("cpu"))

@@ -53,27 +53,30 @@ def random_mesh(rng, world_size):
 def random_placements(rng, mesh, dims=(0, 0, 0, 1), others=(Replicate,)):
     return tuple(
         rng.choice(others)()
-        if rng.random() < 0.25
+        if rng.random() < 0.25 and others
         else Shard(rng.choice(dims), rng.choice([None, 0, 1, 2]), rng.choice([1, 1, 1, 2, 3, 50_000]))
         for _ in mesh.shape
     )
 
 
 def random_layout(rng, table, world_size):
+    """A dynamic table gets no copies, and is cut only between buckets."""
     rows, width = table["num_embeddings"], table["embedding_dim"]
+    is_dynamic = bool(table.get("dynamic"))
     rectangles = [(range(rows), range(width))]
     for _ in range(rng.choice([0, 0, 1, 2])):
         rectangle, dim = list(rectangles.pop(rng.randrange(len(rectangles)))), rng.randrange(2)
         span = rectangle[dim]
-        for start, stop in pairwise(sorted({span.start, rng.choice(span), span.stop})):
+        for start, stop in pairwise(
+            sorted({span.start, rng.choice(span[:: 64 if is_dynamic and not dim else 1]), span.stop})
+        ):
             rectangle[dim] = range(start, stop)
             rectangles.append(tuple(rectangle))
     regions = []
     for own_rows, own_columns in rectangles:
         mesh = random_mesh(rng, world_size)
-        regions.append(
-            Region(mesh, random_placements(rng, mesh), own_rows, own_columns, rng.choice([None] * 5 + [0.2]))
-        )
+        placements = random_placements(rng, mesh, others=() if is_dynamic else (Replicate,))
+        regions.append(Region(mesh, placements, own_rows, own_columns, rng.choice([None] * 5 + [0.2])))
     ways = [("dense", "flat"), ("unique", "flat")]
     if table.get("pooling") != "sequence":
         ways += [("sparse", "flat"), ("dense", "host")]

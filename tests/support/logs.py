@@ -25,3 +25,18 @@ def write_csv(path, columns):
         for row in zip(*columns.values(), strict=True):
             writer.writerow("|".join(cell) if isinstance(cell, list) else cell for cell in row)
     return path
+
+
+def plain_hash(text):
+    """Version 1 of the hash, from its definition."""
+
+    def scramble(value):
+        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+        return value ^ value >> 31
+
+    data = text.encode()
+    value = scramble(len(data) + 0x9E3779B97F4A7C15)
+    for start in range(0, len(data), 8):
+        value = scramble(value ^ int.from_bytes(data[start : start + 8], "little"))
+    return value

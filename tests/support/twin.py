@@ -1,13 +1,21 @@
 """A model, and an unsharded twin of it whose tables' optimizers are written out from their formulas."""
 
+from collections import Counter
+
 import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
+
+from coshard import Dynamic
+from coshard_torch import DynamicEmbeddingBagCollection
+from tests.support.id_dict import bucket_of, draw_raw_ids, held_in
 
 # Table a has too many rows to show as views when it is dealt row by row. The last rows of b and c are the
-# first that do not fit in a byte, and in an int16.
-FIRST_SHAPES = {"a": (600, 16), "b": (2**8 + 1, 8), "c": (2**15 + 1, 4)}
-GROWN_SHAPES = FIRST_SHAPES | {"a": (650, 16), "new": (30, 8)}
+# first that do not fit in a byte, and in an int16. Table d is dynamic: its ids expire, and are evicted.
+FIRST_SHAPES = {"a": (600, 16), "b": (2**8 + 1, 8), "c": (2**15 + 1, 4), "d": (128, 8)}
+GROWN_SHAPES = FIRST_SHAPES | {"a": (650, 16), "d": (256, 8), "new": (30, 8)}
+POLICY = Dynamic("lfu", ttl_steps=9, admit_probability=0.9)
+RAW_IDS = 2000
 SAMPLES = 12
 LR = 0.05
 EPS = 1e-3
@@ -19,8 +27,14 @@ class Net(nn.Module):
 
     def __init__(self, shapes):
         super().__init__()
-        configs = [EmbeddingBagConfig(*shape, name, feature_names=[name]) for name, shape in shapes.items()]
-        self.sparse = EmbeddingBagCollection(configs)
+        configs = [
+            EmbeddingBagConfig(
+                *shape, name, feature_names=[name], weight_init_min=-0.25, weight_init_max=0.25
+            )
+            for name, shape in shapes.items()
+        ]
+        self.sparse = DynamicEmbeddingBagCollection(configs, {"d": POLICY})
+        self.sparse.is_reference = True
         torch.manual_seed(0)
         self.top = nn.Linear(28, 2)
         for table in self.sparse.embedding_bags.values():
@@ -30,7 +44,7 @@ class Net(nn.Module):
     def forward(self, features):
         output = self.sparse(features)
         with_new = output["b"] + output["new"] if "new" in features.keys() else output["b"]  # noqa: SIM118
-        return self.top(torch.cat([output["a"], with_new, output["c"]], dim=1)).sin().mean()
+        return self.top(torch.cat([output["a"], with_new + output["d"], output["c"]], dim=1)).sin().mean()
 
 
 def draw_ids(shapes, generator):
@@ -39,7 +53,7 @@ def draw_ids(shapes, generator):
     for name, (rows, _) in shapes.items():
         pool = torch.linspace(0, rows - 1, 15).round().long()
         found[name] = pool[torch.randint(len(pool), (SAMPLES, 2), generator=generator)]
-    return found
+    return found | {"d": draw_raw_ids(2 * SAMPLES, RAW_IDS, generator).view(SAMPLES, 2)}
 
 
 def features_of(ids, samples=slice(None)):
@@ -98,43 +112,90 @@ class Twin:
 
     def train(self, before_update=lambda: None):
         ids = draw_ids(self.shapes, self.loader)
-        self.net.zero_grad()
-        self.net(features_of(ids)).backward()
+        self._backward(lambda: self.net(features_of(ids)))
         before_update()
         self._update(ids)
         self.dense.step()
 
     def train_tables_twice(self):
         ids = draw_ids(self.shapes, self.loader)
-        self.net.zero_grad()
-        self.net.sparse(features_of(ids)).values().sin().mean().backward()
+        self._backward(lambda: self.net.sparse(features_of(ids)).values().sin().mean())
         self._update(ids)
         self._update(ids)
+        if "d" not in self.frozen:
+            self.net.sparse.embedding_bags["d"].tick()
+
+    def held(self):
+        """By raw id, its row of the dynamic table."""
+        return held_in(self.net.state_dict(), "sparse.embedding_bags.d.")
+
+    def contents(self):
+        """By table, ids and their vectors. Of the dynamic table's, the last was never seen."""
+        held = self.held()
+        ids = {name: torch.arange(rows) for name, (rows, _) in self.shapes.items()}
+        vectors = {name: table.weight.detach() for name, table in self.tables.items()}
+        ids["d"] = torch.tensor([*held, 12345])
+        vectors["d"] = nn.functional.pad(vectors["d"][list(held.values())], (0, 0, 0, 1))
+        return ids, vectors
 
     def scale_rates(self, factor):
         self.lr *= factor
         self.dense.param_groups[0]["lr"] *= factor
 
-    def cut(self, layouts):
+    def cut(self, plan):
         """Column splits are the one decision that changes the arithmetic, of row-wise optimizers alone."""
+        shapes = {table.name: table.shape for table in plan.workload.tables}
         for name, table in self.tables.items():
-            table.tiles = layouts[name].tiles(self.shapes[name])
+            table.tiles = plan.layouts[name].tiles(shapes[name])
             if "rowwise" in self.optimizer:
                 table.squares = table.mean_by_tile(table.squares)
 
     @torch.no_grad()
     def grow(self):
         self.shapes = GROWN_SHAPES
+        held = self.held()
+        old_map = self.net.sparse.embedding_bags["d"].id_map.state_dict()
         self.net.sparse = Net(self.shapes).sparse
         for name, each in self.net.sparse.embedding_bags.items():
             old = self.tables.get(name)
             new = self.tables[name] = Table(each.weight)
             if old:
+                sources, targets = _rehashed(held) if name == "d" else [slice(len(old.weight))] * 2
                 new.steps = old.steps
                 for kind in ("weight", "momenta", "squares"):
-                    getattr(new, kind)[: len(old.weight)] = getattr(old, kind)
+                    getattr(new, kind)[targets] = getattr(old, kind)[sources]
+        sources, targets = _rehashed(held)
+        for kind, values in self.net.sparse.embedding_bags["d"].id_map.state_dict().items():
+            if kind == "clock":
+                values.copy_(old_map[kind])
+            else:
+                values[targets] = old_map[kind][sources]
+
+    def _backward(self, loss):
+        """A row that has changed hands starts without optimizer state."""
+        dynamic = self.tables["d"]
+        dynamic.weight.requires_grad_("d" not in self.frozen)
+        before = self.held()
+        self.net.zero_grad()
+        loss().backward()
+        renewed = [row for raw_id, row in self.held().items() if before.get(raw_id) != row]
+        dynamic.momenta[renewed] = 0
+        dynamic.squares[renewed] = 0
 
     def _update(self, ids):
+        held = self.held()
+        rows = ids | {"d": torch.tensor([held[each] for each in ids["d"].flatten().tolist() if each in held])}
         for name, table in self.tables.items():
             if name not in self.frozen:
-                table.step(self.optimizer, self.lr, table.weight.grad, ids[name])
+                table.step(self.optimizer, self.lr, table.weight.grad, rows[name].long())
+
+
+def _rehashed(held):
+    """The old and the new rows of the grown dynamic table's ids, which keep their order in each bucket."""
+    filled = Counter()
+    targets = []
+    for raw_id in held:
+        bucket = bucket_of(raw_id, GROWN_SHAPES["d"][0])
+        targets.append(64 * bucket + filled[bucket])
+        filled[bucket] += 1
+    return list(held.values()), targets

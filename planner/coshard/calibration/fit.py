@@ -93,8 +93,9 @@ def modelled_timing(plan: Plan) -> Timing:
     mean, lengths = plan.estimate.cost.mean(axis=1), plan.estimate.timeline.lengths
     routing = mean[Load.ROUTING] + mean[Load.UNPACKING] + lengths["ids_exchange"] + lengths["overhead"] / 2
     links = sum(lengths[name] for name in ("forward_exchange", "backward_exchange", "all_reduce"))
-    rest = mean[[Load.LOOKUP, Load.ASSEMBLY, Load.UPDATE]].sum() + links + lengths["overhead"] / 2
-    return Timing(routing, mean[Load.LOOKUP], mean[Load.UPDATE], routing + rest)
+    lookup = mean[[Load.PROBES, Load.INSERTIONS, Load.LOOKUP]].sum()
+    rest = lookup + mean[Load.ASSEMBLY] + mean[Load.UPDATE] + links + lengths["overhead"] / 2
+    return Timing(routing, lookup, mean[Load.UPDATE], routing + rest)
 
 
 def _rates(values: Floats, cache_bytes: float) -> Rates:

@@ -25,6 +25,9 @@ _WAYS: tuple[tuple[str, ExchangeName], ...] = (
 _WIDTHS = (8, 16, 32, 64, 128, 256)
 _POOLING = (1, 1, 3, 10, 40)
 _ROWS = (30, 1_000, 10_000, 100_000, 2_000_000)
+# It shares no factor with the numbers of ways and of optimizers, so dynamic tables meet all of them.
+_DYNAMIC_EVERY = 5
+_NEW_IDS = (0.3, 0.0, 0.1)
 # For one CPU core: the bytes of a rank's tables, and the values that it looks up and that it outputs.
 _MOST_BYTES = 400e6
 _MOST_REPLICATED_VALUES = 2e6
@@ -63,6 +66,10 @@ def probes(machine: Machine, scale: float) -> Iterator[Plan]:
                 "pooling": "sum" if pooled else "sequence",
                 "access": rng.choice([None, None, {"zipf": 1.05, "shuffled": cut == "rows"}]),
             }
+            if number % _DYNAMIC_EVERY == _DYNAMIC_EVERY - 1 and cut != "copies":
+                table["dynamic"] = {"new_ids": _NEW_IDS[number // _DYNAMIC_EVERY % len(_NEW_IDS)]}
+                # Smaller ones would turn most new ids away.
+                table["num_embeddings"] = max(world, int(min(_ROWS[-1] * scale, most)))
             for holder in range(each * world):
                 layouts[f"t{len(tables)}"] = _layout(cut, exchange, holder % world, world)
                 tables.append({"name": f"t{len(tables)}", **table})

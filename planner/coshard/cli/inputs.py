@@ -12,7 +12,8 @@ import typer
 from typer import Argument, Option
 
 from coshard.cli.console import emit, progress_line, refuse_to_overwrite, say, show_blocks
-from coshard.cli.plans import OutputFile
+from coshard.cli.plans import OutputFile, flag_value
+from coshard.files.quantities import parse_int
 
 
 class FileKind(StrEnum):
@@ -79,8 +80,15 @@ def profile(
     list_separator: Annotated[str | None, Option(metavar="TEXT", help="Between the ids of one cell.")] = None,
     dim: Annotated[int | None, Option(min=1, help="Every table's embedding_dim. [default: 16]")] = None,
     rows_per_id: Annotated[
-        float, Option(min=0.001, max=1000, help="Rows for each hashed id; more collide less.")
-    ] = 1,
+        float | None,
+        Option(min=0.001, max=1000, help="Make fixed tables, with so many rows for each hashed id."),
+    ] = None,
+    samples: Annotated[
+        str | None,
+        Option(
+            metavar="NUMBER", help="Size dynamic tables for so many samples. [default: 10 times the logs]"
+        ),
+    ] = None,
     batch_size: Annotated[
         int | None, Option(min=1, help="Samples a step on each rank. [default: 512]")
     ] = None,
@@ -95,7 +103,7 @@ def profile(
     from coshard.profile.profiler import DEFAULT_SETTINGS, profile_logs
     from coshard.profile.roles import Overrides
     from coshard.report.blocks import for_terminal
-    from coshard.report.views import profile_view
+    from coshard.report.profile import profile_view
     from coshard.workload.model import Workload
 
     refuse_to_overwrite(output, *data)
@@ -104,6 +112,7 @@ def profile(
     # Before the long read, so that a mistyped flag costs nothing.
     sample = {"name": "--dim", "num_embeddings": 1, "embedding_dim": dim or 1}
     validate(Workload, Document("the flags", {**DEFAULT_SETTINGS, **settings, "tables": [sample]}))
+    horizon = None if samples is None else int(flag_value("--samples", samples, parse_int))
     earlier = Earlier(start_from) if start_from else None
     listed = ([name for names in flag or [] for name in names.split(",")] for flag in (ids, dense, ignore))
     with progress_line() as progress:
@@ -112,6 +121,7 @@ def profile(
             Overrides(label, list_separator or None, *listed),
             lambda rows, done: progress(f"read {rows:,} rows ({done:.0%})"),
             earlier,
+            horizon,
         )
     workload = found.workload(dim, rows_per_id, **settings)
     emit(workload.to_json(), output)

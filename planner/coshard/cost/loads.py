@@ -1,6 +1,6 @@
 """The kinds of load that a shard puts on ranks, and what every set of formulas answers."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -29,29 +29,34 @@ class Load(IntEnum):
     """
 
     ROUTING = 0
-    UNPACKING = 1
-    LOOKUP = 2
-    CACHE_FILL = 3
-    ASSEMBLY = 4
-    UPDATE = 5
-    IDS_NEAR = 6
-    IDS_FAR = 7
-    RELAY = 8
-    VECTORS_NEAR = 9
-    VECTORS_FAR = 10
+    UNPACKING = auto()
+    PROBES = auto()
+    INSERTIONS = auto()
+    LOOKUP = auto()
+    CACHE_FILL = auto()
+    ASSEMBLY = auto()
+    UPDATE = auto()
+    IDS_NEAR = auto()
+    IDS_FAR = auto()
+    RELAY = auto()
+    VECTORS_NEAR = auto()
+    VECTORS_FAR = auto()
     # Only for formulas in which gradients cost something else than their vectors.
-    GRADIENTS = 11
-    ALL_REDUCE = 12
-    COPIES_NEAR = 13
-    COPIES_FAR = 14
-    WEIGHTS = 15
-    STATE = 16
-    GROWTH = 17
-    BUFFERS = 18
-    HOST = 19
+    GRADIENTS = auto()
+    ALL_REDUCE = auto()
+    COPIES_NEAR = auto()
+    COPIES_FAR = auto()
+    WEIGHTS = auto()
+    STATE = auto()
+    ID_MAP = auto()
+    GROWTH = auto()
+    BUFFERS = auto()
+    HOST = auto()
 
 
-DEVICE_MEMORY = (Load.WEIGHTS, Load.STATE, Load.GROWTH, Load.BUFFERS)
+DEVICE_MEMORY = (Load.WEIGHTS, Load.STATE, Load.ID_MAP, Load.GROWTH, Load.BUFFERS)
+# What a table keeps from step to step.
+STORED = [Load.WEIGHTS, Load.STATE, Load.ID_MAP, Load.HOST]
 
 
 class Priced(NamedTuple):
@@ -112,5 +117,5 @@ def prefetch_bytes(shards: Shards, ids: Floats, pipeline: Pipeline) -> Floats:
 
 def add_growth(held: Floats, table: Table) -> None:
     """New rows are expected where the present ones are, in the same proportions."""
-    held[Load.GROWTH] = (held[Load.WEIGHTS] + held[Load.STATE]) * table.growth
+    held[Load.GROWTH] = (held[Load.WEIGHTS] + held[Load.STATE] + held[Load.ID_MAP]) * table.growth
     held[Load.HOST] *= 1 + table.growth

@@ -10,8 +10,10 @@ from coshard.cost.loads import BATCHES_IN_FLIGHT, Load, Priced, add_growth, cach
 from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.cost.traffic import gradient_bytes, lookups_of, outputs_of, ring_bytes
+from coshard.placement.buckets import BUCKET_ROWS
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
+from coshard.workload.dynamic import DynamicUse
 from coshard.workload.model import Pipeline
 from coshard.workload.table import Table
 
@@ -25,6 +27,8 @@ _SORTING_BYTES_PER_ID = 24
 _BYTES_PER_BAG = 8
 # A reader that sorts keeps each id's part and vector as int32, and until it is sent its row as int64.
 _ENTRY_BYTES = 16
+# A map keeps each id's row beside the id, and sorts their codes with their positions.
+_RESOLVING_BYTES_PER_ID = 40
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,12 @@ class NativeFormulas:
 
     def price(self, table: Table, shards: Shards) -> Priced:
         priced = Priced.zeros(shards)
+        if table.dynamic:
+            shards = shards._replace(cached=np.zeros_like(shards.cached))
         self._add_storage(priced.held, table, shards)
         self._add_lookups(priced.held, table, shards)
+        if table.dynamic:
+            self._add_map(priced.held, table, table.dynamic, shards)
         self._add_exchanges(priced, table, shards)
         self._add_asking(priced.asked, table, shards)
         if not table.inference:
@@ -60,8 +68,21 @@ class NativeFormulas:
         return priced
 
     def _add_storage(self, held: Floats, table: Table, shards: Shards) -> None:
-        held[Load.WEIGHTS] = shards.rows * table.weight_bytes(shards.width)
-        held[Load.STATE] = shards.rows * table.state_bytes(shards.width)
+        rows = _stored_rows(table, shards)
+        held[Load.WEIGHTS] = rows * table.weight_bytes(shards.width)
+        held[Load.STATE] = rows * table.state_bytes(shards.width)
+
+    def _add_map(self, held: Floats, table: Table, use: DynamicUse, shards: Shards) -> None:
+        """Every band of columns keeps a map of its own, and looks for each of its ids there."""
+        rates = self.machine.work_rates.for_maps
+        ids = shards.served * shards.ids
+        lookups = shards.served * shards.share * lookups_of(table, self.batch_size)
+        inserted = np.minimum(lookups * use.new_ids, shards.touched) * use.admit_probability
+        each_insertion = rates.insert_id + table.row_bytes(shards.width) * rates.insert_byte
+        held[Load.ID_MAP] = _stored_rows(table, shards) * table.map_bytes
+        held[Load.PROBES] = ids * rates.probe_id
+        held[Load.INSERTIONS] = 0 if table.inference else inserted * each_insertion
+        held[Load.BUFFERS] += ids * _RESOLVING_BYTES_PER_ID
 
     def _add_lookups(self, held: Floats, table: Table, shards: Shards) -> None:
         rates, served = self.machine.work_rates, shards.served
@@ -164,6 +185,11 @@ class NativeFormulas:
         state = (table.optimizer != "rowwise_adagrad") * table.state_bytes(shards.width)
         held[Load.HOST] = in_host * (held[Load.WEIGHTS] + shards.rows * state)
         held[Load.STATE] -= in_host * shards.rows * state
+        if table.dynamic:
+            # It is not in fbgemm, so all of it is on the host.
+            for load in (Load.STATE, Load.ID_MAP):
+                held[Load.HOST] += in_host * held[load]
+                held[load, in_host] = 0
         held[Load.WEIGHTS, in_host] = cache_bytes(shards, table.weight_bytes(shards.width))[in_host]
 
         ids, read = shards.served * shards.ids, self._read_bytes(table, shards)
@@ -187,6 +213,11 @@ class NativeFormulas:
 
     def _read_bytes(self, table: Table, shards: Shards) -> Floats:
         return np.maximum(table.weight_bytes(shards.width), _LEAST_READ_BYTES[self.machine.on_cpu])
+
+
+def _stored_rows(table: Table, shards: Shards) -> Floats:
+    """A tile of a dynamic table has a spare bucket, for the ids that find no row."""
+    return shards.rows + BUCKET_ROWS * (shards.rows > 0) if table.dynamic else shards.rows
 
 
 def _passes(table: Table) -> int:

@@ -32,7 +32,7 @@ DEVICE, HOST = -2, -1
 _COMPUTING = {
     "routing": (Load.ROUTING,),
     "prefetch": (),
-    "lookup": (Load.UNPACKING, Load.LOOKUP),
+    "lookup": (Load.UNPACKING, Load.PROBES, Load.INSERTIONS, Load.LOOKUP),
     "assembly": (Load.ASSEMBLY,),
     "update": (Load.UPDATE,),
 }

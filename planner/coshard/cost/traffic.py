@@ -8,7 +8,7 @@ from coshard.arrays import Floats, Ints
 from coshard.placement.layout import Strip, serving_copies
 from coshard.placement.rule import Cut
 from coshard.schedule.exchanges import Exchange
-from coshard.schedule.wire import COUNTS, WEIGHT_BYTES, narrowest
+from coshard.schedule.wire import COUNTS, RAW_ID_BYTES, WEIGHT_BYTES, narrowest
 from coshard.workload.access import spread
 from coshard.workload.table import Table
 
@@ -55,6 +55,8 @@ def demand(
     features = bags_by_feature(table, batch_size)
     ids, vectors = exchange.expected_counts(where, features)
     id_width = _WIDTHS[np.searchsorted(_MOST_ROWS, where.rows)]
+    if table.dynamic:
+        id_width[:] = RAW_ID_BYTES
     besides = float(COUNTS.itemsize * len(features))
     if exchange.sends_lengths:
         besides += sum(bags for bags, _ in features) * narrowest(int(max(table.pooling_factors)))

@@ -12,6 +12,7 @@ import numpy as np
 from coshard.arrays import Ints
 from coshard.errors import InputError
 from coshard.limits import MAX_BLOCKS_PER_SHARD, MAX_REGIONS
+from coshard.placement.buckets import row_multiple
 from coshard.placement.mesh import Mesh, Partial, Placement, check_placements, sharding_axes
 from coshard.placement.rule import Cut, cuts_of, part_ranges, part_sizes
 
@@ -144,7 +145,7 @@ def _strips(region: Region, shape: TableShape) -> Iterator[Strip]:
     cutting = [*sharding_axes(placements, 1), *sharding_axes(placements, 0)]
     copying = [axis for axis in range(mesh.ndim) if axis not in cutting]
     counts = [prod(cut.parts for cut in cuts) for cuts in (column_cuts, row_cuts)]
-    row_cuts = tuple(cut for cut in row_cuts if cut.parts > 1)
+    row_cuts = tuple(cut.for_rows_of(shape) for cut in row_cuts if cut.parts > 1)
     for part, holders in enumerate(mesh.array().transpose(cutting + copying).reshape(*counts, -1)):
         for held in part_ranges(columns, column_cuts, part):
             for band in [held] if held.step == 1 else [range(column, column + 1) for column in held]:
@@ -160,10 +161,17 @@ def _check_region(region: Region, shape: TableShape, world_size: int) -> None:
     for name, span, size in zip(("rows", "columns"), region.bounds(shape), shape, strict=True):
         if not 0 <= span.start < span.stop <= size or span.step != 1:
             raise InputError(f"{name} {span.start} to {span.stop} are not a run within the table's {size}")
+    rows = region.bounds(shape)[0]
+    if rows.start % row_multiple(shape) or rows.stop % row_multiple(shape):
+        raise InputError(
+            f"rows {rows.start} to {rows.stop} cut a bucket of a dynamic table; "
+            f"use multiples of {row_multiple(shape)}"
+        )
     if region.host_cache is not None and not 0 <= region.host_cache <= 1:
         raise InputError(f"host_cache is a fraction from 0 to 1, not {region.host_cache}")
-    size, blocks = len(region.bounds(shape)[0]), 1
-    for cut in cuts_of(region.mesh, region.placements, 0):
+    size = len(rows)
+    blocks = 1
+    for cut in (each.for_rows_of(shape) for each in cuts_of(region.mesh, region.placements, 0)):
         block = cut.block(size)
         if block > 1 and cut.parts > 1:
             blocks *= cut.split_factor

@@ -1,5 +1,7 @@
 """The one rule that cuts a dim among the ranks of a mesh."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,17 +11,26 @@ from coshard.arrays import Ints
 from coshard.errors import InputError
 from coshard.limits import MAX_BLOCKS_PER_SHARD
 from coshard.placement import ranges
+from coshard.placement.buckets import row_multiple
 from coshard.placement.mesh import Mesh, Placement, check_placements, require_int, sharding_axes
 
 
 class Cut(NamedTuple):
-    """What one axis does to a dim: `parts × split_factor` equal blocks, dealt round-robin."""
+    """What one axis does to a dim: `parts × split_factor` equal blocks, dealt round-robin.
+
+    A block's size is a `multiple` of this many indices.
+    """
 
     parts: int
     split_factor: int = 1
+    multiple: int = 1
 
     def block(self, size: int) -> int:
-        return max(1, -(-size // (self.parts * self.split_factor)))
+        return max(1, -(-size // (self.parts * self.split_factor * self.multiple))) * self.multiple
+
+    def for_rows_of(self, shape: tuple[int, int]) -> Cut:
+        """A dynamic table's hash scatters its ids already, so a split factor would gain nothing."""
+        return self if row_multiple(shape) == 1 else Cut(self.parts, 1, row_multiple(shape))
 
     def deal(self, held: Sequence[range], part: int) -> list[range]:
         size = ranges.count(held)
@@ -55,8 +66,8 @@ def counts_below(size: int, cuts: Sequence[Cut], edges: Ints) -> Ints:
     """`[part, edge]`: how many of each part's indices lie below each edge, for all parts at once."""
     below = np.append(np.clip(edges, 0, size), size)[None, :]
     for cut in cuts:
-        blocks = cut.parts * min(cut.split_factor, max(size, 1))
-        block = np.maximum(1, -(-below[:, -1] // blocks))[:, None, None]
+        blocks = cut.parts * min(cut.split_factor, max(size, 1)) * cut.multiple
+        block = cut.multiple * np.maximum(1, -(-below[:, -1] // blocks))[:, None, None]
         rounds, rest = np.divmod(below[:, None, :], block * cut.parts)
         turn = np.arange(cut.parts)[None, :, None]
         below = (rounds * block + np.clip(rest - turn * block, 0, block)).reshape(-1, below.shape[1])

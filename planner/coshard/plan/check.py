@@ -6,6 +6,7 @@ import numpy as np
 
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
+from coshard.placement.buckets import row_multiple
 from coshard.placement.kinds import kind_of, rank_runs
 from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
@@ -59,6 +60,9 @@ def assumptions(plan: Plan) -> Iterator[str]:
     yield "no pipeline" if workload.pipeline == "none" else f"the {workload.pipeline} pipeline"
     if uniform := sum(table.access is None for table in tables):
         yield f"uniform ids in {uniform:,} of {len(tables):,} tables"
+    if shares := sorted({table.dynamic.new_ids for table in tables if table.dynamic}):
+        span = " to ".join(f"{100 * share:.3g}%" for share in dict.fromkeys([shares[0], shares[-1]]))
+        yield f"dynamic tables at their full capacity, with a new id in {span} of their lookups"
     if growing := sum(table.growth > 0 for table in tables):
         yield f"room for {growing:,} tables to grow"
     if machine.hardware is None or machine.bare_defaults:
@@ -133,10 +137,11 @@ def _names(plan: Plan, table: Table, layout: Layout) -> set[str]:
     kind = kind_of(layout, table.shape)
     names: set[str] = {kind}
     if kind == "table_wise":
+        is_one_part = table.num_embeddings == row_multiple(table.shape)
         names |= {"column_wise", "table_column_wise", *["table_row_wise"] * (plan.machine.pod_ranks == 1)}
-        if len(table.constraints.ranks or range(plan.world_size)) == 1 or table.num_embeddings == 1:
+        if len(table.constraints.ranks or range(plan.world_size)) == 1 or is_one_part:
             names |= set(table.constraints.layouts or ())
-    if kind == "row_wise" and table.num_embeddings <= len(layout.ranks):
+    if kind == "row_wise" and (table.num_embeddings <= len(layout.ranks) or table.dynamic):
         names.add("interleaved")
     if len({rank // plan.machine.pod_ranks for rank in layout.ranks}) == 1:
         names |= {"table_column_wise"} if kind == "column_wise" else set()

@@ -109,7 +109,8 @@ class Plan:
         table = self.tables[name]
         layout = self.layouts[name]
         kernel = f", kernel {chosen_option(table, layout).compute_kernel}" if table.options else ""
-        return describe(layout, table.shape) + kernel
+        policy = f", dynamic ({table.dynamic.policy.describe()})" if table.dynamic else ""
+        return describe(layout, table.shape) + kernel + policy
 
     @cached_property
     def estimate(self) -> Estimate:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TypeVar
 
+from coshard.placement.buckets import row_multiple
 from coshard.placement.layout import Layout, Region
 from coshard.placement.mesh import Shard
 from coshard.plan.model import Plan
@@ -19,15 +20,19 @@ def shrink_workload(workload: Workload, max_rows: int) -> Workload:
 
 
 def shrink_plan(plan: _Plan, max_rows: int) -> _Plan:
-    """A table keeps at least one row between any two edges of its regions."""
-    rows, layouts = {}, {}
+    """A table keeps at least one row, or one bucket, between any two edges of its regions."""
+    rows = {}
+    layouts = {}
     for name, table in plan.tables.items():
-        layout, before = plan.layouts[name], table.num_embeddings
+        layout = plan.layouts[name]
+        before = table.num_embeddings
+        multiple = row_multiple(table.shape)
         spans = [region.bounds(table.shape)[0] for region in layout.regions]
         edges = sorted({edge for span in spans for edge in (span.start, span.stop)})
         moved = {0: 0}
         for previous, edge in pairwise(edges):
-            moved[edge] = max(moved[previous] + 1, edge * min(max_rows, before) // before)
+            scaled = edge * min(max_rows, before) // before
+            moved[edge] = max(moved[previous] + multiple, scaled - scaled % multiple)
         rows[name] = moved[before]
         layouts[name] = Layout(
             tuple(_moved(r, moved, rows[name]) for r in layout.regions), layout.exchange, layout.reduction
@@ -46,5 +51,5 @@ def _moved(region: Region, moved: dict[int, int], rows: int) -> Region:
 
 def _with_rows(workload: Workload, rows: dict[str, int]) -> Workload:
     return workload.replace(
-        tables=[t.model_copy(update={"num_embeddings": rows[t.name]}) for t in workload.tables]
+        tables=[dict(table) | {"num_embeddings": rows[table.name]} for table in workload.tables]
     )

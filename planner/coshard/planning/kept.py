@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from coshard.arrays import Ints
-from coshard.cost.loads import Load
+from coshard.cost.loads import STORED
 from coshard.errors import InputError
 from coshard.placement.layout import ExchangeName, Layout, Region
 from coshard.placement.mesh import Mesh, Shard, sharding_axes
@@ -79,7 +79,8 @@ class Keeper:
             replace(layout, regions=tuple(_stretched(region, before, after) for region in layout.regions)),
             0,
         )
-        if after <= before or old_table.embedding_dim != table.embedding_dim:
+        # In a larger dynamic table every id has another bucket, so no old row can stay.
+        if after <= before or old_table.embedding_dim != table.embedding_dim or table.dynamic:
             return
         old = tuple(replace(region, rows=region.rows or range(before)) for region in layout.regions)
         new_rows, ranks = range(before, after), allowed_ranks(table, self._blank.machine)
@@ -125,9 +126,7 @@ class Keeper:
             )
             whole += model.clock.fold(cost.by_rank(world), cost.stream).T
             loose[part.ranks] += model.clock.fold(part.held, cost.stream).T
-            stored[part.ranks] += part.held[[Load.WEIGHTS, Load.STATE, Load.HOST]].sum(axis=0) * (
-                not first_movable
-            )
+            stored[part.ranks] += part.held[STORED].sum(axis=0) * (not first_movable)
             overheads |= cost.overheads
             moved += moved_bytes(self._old.tables[name], self._old.layouts[name], tables[name], layout)
         bins = self._bins(layouts, first_movable)

@@ -58,7 +58,8 @@ def tiers(table: Table, machine: Machine, target: Target, spill: bool) -> list[f
         and target.has_host_memory
         and (wanted.memory == "host" or (wanted.memory is None and spill))
     ):
-        found += wanted.host_cache or CACHE_FRACTIONS
+        # Only fbgemm has a cache, and it cannot give a cached row to another id.
+        found += [0.0] if table.dynamic else wanted.host_cache or CACHE_FRACTIONS
     return found
 
 

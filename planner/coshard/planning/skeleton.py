@@ -217,7 +217,7 @@ class Skeleton:
         if key not in self._runs:
             rows = table.num_embeddings
             served = self._model.machine.world_size / recipe.copies
-            cuts = recipe.cuts(rows)
+            cuts = recipe.cuts(table.shape)
             batch_size = self._model.formulas.batch_size
             exchanges = (exchange_of(table, name) for name in self._exchanges)
             by_part = [

@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from coshard.arrays import Floats, Ints
 from coshard.errors import InputError
 from coshard.files.sheet import THOUSANDS, meaning_of_commas
-from coshard.profile.hashing import text_buffers
+from coshard.profile.hashing import hash_strings, text_buffers
 from coshard.profile.logs import Log
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "\\n")
 LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": 0}
 _NO_BREAK_SPACE_END = 0xA0
+_WHOLE_NUMBER = r"\A(0|-?[1-9]\d{0,18})\z"
+_INT64_EDGES = ((pc.greater_equal, -(2**63)), (pc.less_equal, 2**63 - 1))
 
 
 def is_list(column: pa.Array) -> bool:
@@ -66,6 +68,18 @@ def row_numbers(ids: pa.Array) -> Ints | None:
     if ((data[offsets[:-1]] == ord("0")) & (lengths > 1)).any():
         return None
     return np.asarray(ids.cast(pa.int64()).to_numpy())
+
+
+def raw_ids(ids: pa.Array) -> Ints:
+    """What a dynamic table is fed. A plain whole number that fits is itself, and any other id is its hash."""
+    if (numbered := row_numbers(ids)) is not None:
+        return numbered
+    found = hash_strings(ids).view(np.int64)
+    candidates = np.flatnonzero(pc.match_substring_regex(ids.view(pa.binary()), _WHOLE_NUMBER))
+    exact = ids.take(candidates).cast(pa.decimal128(19))
+    fits = pc.and_(*(compare(exact, pa.scalar(edge, exact.type)) for compare, edge in _INT64_EDGES))
+    found[candidates[np.asarray(fits)]] = exact.filter(fits).cast(pa.int64())
+    return found
 
 
 def numbers(column: pa.Array, name: str, log: Log) -> Floats | None:

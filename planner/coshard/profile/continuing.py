@@ -57,8 +57,14 @@ class Earlier:
             ignored={name: "left out" if name in ignored else f"not in {self.path}" for name in others},
         )
 
-    def rows_of(self, rule: RowRule, counter: ColumnCounter) -> int:
-        """A table of row numbers grows at its end. A hashed one cannot grow."""
+    def rows_of(self, rule: RowRule, counter: ColumnCounter, capacity: int) -> int:
+        """A table of row numbers grows at its end. A hashed one cannot grow.
+
+        A dynamic one grows to `capacity` by a whole factor, because then no bucket can overflow.
+        """
+        if rule.rows is None:
+            rows = self.workload.resolved_tables[rule.column].num_embeddings
+            return rows * -(-capacity // rows)
         if rule.salt is not None:
             return rule.rows
         if counter.below_edges is None:

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coshard.arrays import Floats, Ints, Mask
+from coshard.arrays import Floats, Hashes, Ints, Mask
 from coshard.limits import MAX_ROWS
-from coshard.profile.hashing import Hashes
 
 EXACT_DISTINCT = 2**18
 # A sample of at least half this many has a standard error under 0.4%, so 2% is five of them.
@@ -24,21 +23,35 @@ ROW_EDGES: Ints = np.unique(np.ceil(1.1 ** np.arange(np.log(MAX_ROWS) / np.log(1
 
 
 class Frequencies(NamedTuple):
-    """Distinct hashes in rising order, and how often each was seen."""
+    """Distinct hashes in rising order, how often each was seen, and after how many ids it was first seen."""
 
     keys: Hashes
     counts: Ints
+    arrivals: Ints
+
+    @classmethod
+    def of(cls, hashes: Hashes, earlier: int) -> Frequencies:
+        """They follow `earlier` ids. Rarely a key stands twice or out of order, which `plus` mends.
+
+        Positions ride in the hashes' low bits, since a plain sort is several times quicker than `argsort`.
+        """
+        low_bits = np.uint64(2 ** len(hashes).bit_length() - 1)
+        words = np.sort(hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64))
+        order = (words & low_bits).view(np.int64)
+        keys = hashes[order]
+        firsts = _firsts(keys)
+        return cls(keys[firsts], np.diff(firsts, append=len(keys)), earlier + order[firsts])
 
     def where(self, mask: Mask | Ints | slice) -> Frequencies:
-        return Frequencies(self.keys[mask], self.counts[mask])
+        return Frequencies(self.keys[mask], self.counts[mask], self.arrivals[mask])
 
     def plus(self, other: Frequencies) -> Frequencies:
-        keys = np.concatenate([self.keys, other.keys])
+        keys, counts, arrivals = (np.concatenate(pair) for pair in zip(self, other, strict=True))
         order = keys.argsort(kind="stable")
         keys = keys[order]
         firsts = _firsts(keys)
         return Frequencies(
-            keys[firsts], np.add.reduceat(np.concatenate([self.counts, other.counts])[order], firsts)
+            keys[firsts], np.add.reduceat(counts[order], firsts), np.minimum.reduceat(arrivals[order], firsts)
         )
 
     def most_frequent(self, count: int) -> Frequencies:
@@ -52,7 +65,7 @@ class ColumnCounter:
         self.ids = 0
         self._limit, self._halvings = exact_distinct, 0
         self._waiting: list[Hashes] = []
-        self._sample = self._frequent = Frequencies(np.zeros(0, np.uint64), np.zeros(0, np.int64))
+        self._sample = self._frequent = Frequencies(np.zeros(0, np.uint64), *np.zeros((2, 0), np.int64))
         self.highest_row = -1
         # How many ids lie below each of ROW_EDGES, for as long as all ids are row numbers.
         self.below_edges: Ints | None = np.zeros(len(ROW_EDGES), np.int64)
@@ -69,12 +82,11 @@ class ColumnCounter:
             self.highest_row = max(self.highest_row, int(rows.max()))
 
     def flush(self) -> None:
-        hashes = np.sort(np.concatenate([np.zeros(0, np.uint64), *self._waiting]))
+        hashes = np.concatenate([np.zeros(0, np.uint64), *self._waiting])
         self._waiting.clear()
         if not len(hashes):
             return
-        firsts = _firsts(hashes)
-        seen = Frequencies(hashes[firsts], np.diff(firsts, append=len(hashes)))
+        seen = Frequencies.of(hashes, self.ids - len(hashes))
         if self._halvings:
             self._frequent = self._frequent.plus(seen.where(seen.counts > 1)).most_frequent(_FREQUENT)
         self._sample = self._sample.plus(self._sampled(seen))
@@ -91,6 +103,15 @@ class ColumnCounter:
     @property
     def distinct(self) -> int:
         return min(len(self._sample.keys) << self._halvings, self.ids)
+
+    @property
+    def share_seen_once(self) -> float:
+        """Of the distinct ids."""
+        return float(np.mean(self._sample.counts == 1))
+
+    def share_seen_before(self, ids: float) -> float:
+        """Of the distinct ids, those that are among the log's first `ids`."""
+        return float(np.mean(self._sample.arrivals < ids))
 
     @property
     def never_repeats(self) -> bool:

@@ -3,29 +3,19 @@
     h = mix(length + GOLDEN);  for each 8 bytes, little-endian and zero-padded:  h = mix(h ^ bytes)
     row = mix(h + salt) % rows
 
-`mix` is SplitMix64's finaliser, and all arithmetic is modulo 2**64.
+`mix` is SplitMix64's finaliser, and all arithmetic is modulo 2**64. A dynamic table is fed `h` as an int64,
+unless the string is an int64 in plain decimal digits, which stands for itself.
 """
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coshard.arrays import Ints
-
-Hashes = NDArray[np.uint64]
+from coshard.arrays import Hashes, Ints, mix
 
 HASH_VERSION = 1
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], dtype=np.uint64)
-
-
-def mix(values: Hashes) -> Hashes:
-    mixed = values ^ (values >> np.uint64(30))
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> np.uint64(27)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
 
 
 def text_buffers(strings: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:

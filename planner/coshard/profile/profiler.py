@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, expm1, log1p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from coshard.files.schema import validate
 from coshard.profile.cells import filled_batches, id_bags, labels, row_numbers
 from coshard.profile.continuing import Earlier
 from coshard.profile.counting import ROW_EDGES, ColumnCounter
+from coshard.profile.forecast import DEFAULT_TIMES_THE_LOG, Forecast
 from coshard.profile.hashing import HASH_VERSION, hash_strings, hashed_rows
 from coshard.profile.logs import Log
 from coshard.profile.roles import Overrides, Roles, find_roles
@@ -35,6 +36,14 @@ _HOT_ROWS = 8
 _HOT_SHARE = 0.01
 
 
+class _Size(NamedTuple):
+    """`salt` is that of the hash, for a fixed table that needs one."""
+
+    rows: int
+    salt: int | None = None
+    is_dynamic: bool = False
+
+
 @dataclass(frozen=True)
 class Profile:
     roles: Roles
@@ -46,21 +55,38 @@ class Profile:
     other_lines: Counter[str]
     earlier: Earlier | None = None
 
-    def workload(self, embedding_dim: int | None, rows_per_id: float, **settings: Any) -> Workload:
-        """What is not given is as in the earlier workload, or else the default."""
+    # Dynamic tables are sized for so many samples. By default that is a multiple of the logs'.
+    horizon: int | None = None
+
+    @property
+    def times_the_log(self) -> float:
+        return self.horizon / self.samples if self.horizon else DEFAULT_TIMES_THE_LOG
+
+    def workload(self, embedding_dim: int | None, rows_per_id: float | None, **settings: Any) -> Workload:
+        """What is not given is as in the earlier workload, or else the default.
+
+        New tables are dynamic, unless `rows_per_id` asks for fixed ones.
+        """
         earlier = self.earlier.workload.to_data() if self.earlier else {}
         tables = {table["name"]: table for table in earlier.get("tables", ())}
         for dropped in set(self.earlier.rules if self.earlier else ()) - set(self.counters):
             del tables[dropped]
         columns = {}
         for name, counter in self.counters.items():
-            rows, salt = self._size(name, rows_per_id)
+            size = self._size(name, rows_per_id)
             table = tables.setdefault(name, {"name": name, "embedding_dim": _DEFAULT_DIM})
-            table["num_embeddings"] = rows
+            table["num_embeddings"] = size.rows
             table["embedding_dim"] = embedding_dim or table["embedding_dim"]
             table["pooling_factors"] = [_rounded(counter.ids / self.samples)]
-            table["access"] = _access(counter, rows, salt)
-            columns[name] = {"distinct": counter.distinct, "salt": salt, "separator": self.roles.ids[name]}
+            table["access"] = _access(counter, size)
+            if size.is_dynamic:
+                policy = table["dynamic"] if isinstance(table.get("dynamic"), dict) else {}
+                table["dynamic"] = policy | {"new_ids": _share_of_new_ids(counter)}
+            columns[name] = {
+                "distinct": counter.distinct,
+                "salt": size.salt,
+                "separator": self.roles.ids[name],
+            }
         data = {
             "hash_version": HASH_VERSION,
             "samples": self.samples,
@@ -74,10 +100,12 @@ class Profile:
         described = defaults | settings | {"data": data, "tables": list(tables.values())}
         return validate(Workload, Document("the profile", described))
 
-    def _size(self, name: str, rows_per_id: float) -> tuple[int, int | None]:
+    def _size(self, name: str, rows_per_id: float | None) -> _Size:
+        counter = self.counters[name]
+        capacity = Forecast.of(counter).capacity(self.times_the_log)
         if self.earlier and (rule := self.earlier.rules.get(name)):
-            return self.earlier.rows_of(rule, self.counters[name]), rule.salt
-        return _first_size(self.counters[name], rows_per_id)
+            return _Size(self.earlier.rows_of(rule, counter, capacity), rule.salt, rule.rows is None)
+        return _Size(capacity, is_dynamic=True) if rows_per_id is None else _fixed_size(counter, rows_per_id)
 
 
 def profile_logs(
@@ -85,6 +113,7 @@ def profile_logs(
     overrides: Overrides,
     progress: Callable[[int, float], None],
     earlier: Earlier | None = None,
+    horizon: int | None = None,
 ) -> Profile:
     """`progress` gets the samples read so far, and the fraction of the logs."""
     logs = [Log(path) for path in paths]
@@ -117,29 +146,44 @@ def profile_logs(
             f"{paths[0]}: every column of ids is different in every row; name those to keep with --ids"
         )
     other_lines = sum((log.text.other_lines for log in logs if log.text), Counter[str]())
-    return Profile(roles, counters, samples, clicks, paths, other_lines, earlier)
+    return Profile(roles, counters, samples, clicks, paths, other_lines, earlier, horizon)
 
 
-def _first_size(counter: ColumnCounter, rows_per_id: float) -> tuple[int, int | None]:
-    """The table's rows, and the salt of its hash, if it needs one."""
+def share_that_collides(counter: ColumnCounter, rows: int, salt: int) -> float:
+    """Of the distinct ids, those that share their row. It is counted if they were, and else expected."""
+    if not counter.is_exact:
+        return -expm1((counter.distinct - 1) * log1p(-1 / max(rows, 2)))
+    sharing = np.unique(hashed_rows(counter.known.keys, salt, rows), return_counts=True)[1]
+    return float(sharing[sharing > 1].sum() / max(counter.distinct, 1))
+
+
+def _share_of_new_ids(counter: ColumnCounter) -> float:
+    """At the end of the log. It is the slope of the forecast there."""
+    return _rounded(Forecast.of(counter).exponent * counter.distinct / max(counter.ids, 1))
+
+
+def _fixed_size(counter: ColumnCounter, rows_per_id: float) -> _Size:
     if (
         counter.below_edges is not None
         and 0 <= counter.highest_row < _ROWS_PER_NUMBERED_ID * counter.distinct
     ):
-        return counter.highest_row + 1, None
+        return _Size(counter.highest_row + 1)
     rows = max(1, ceil(counter.distinct * rows_per_id))
     keys = counter.known.keys
     if not counter.is_exact or not len(keys):
-        return rows, 0
+        return _Size(rows, salt=0)
     salts = np.arange(max(1, _SALT_WORK // len(keys)), dtype=np.uint64)
     landed = np.sort(hashed_rows(keys[None, :], salts[:, None], rows), axis=1)
-    return rows, int(np.count_nonzero(np.diff(landed, axis=1), axis=1).argmax())
+    return _Size(rows, salt=int(np.count_nonzero(np.diff(landed, axis=1), axis=1).argmax()))
 
 
-def _access(counter: ColumnCounter, rows: int, salt: int | None) -> dict[str, Any] | None:
+def _access(counter: ColumnCounter, size: _Size) -> dict[str, Any] | None:
+    rows, salt, is_dynamic = size
     if counter.distinct < 2:
         return None
     hottest = _points(*counter.frequency_curve())
+    if is_dynamic:
+        return {"hottest": hottest, "shuffled": True}
     if salt is None and counter.below_edges is not None:
         inside = rows > ROW_EDGES
         return {

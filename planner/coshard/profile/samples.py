@@ -50,6 +50,7 @@ class LoggedClicks:
             if table.name not in schema.ids or len(table.pooling_factors) > 1:
                 raise InputError(f"table {table.name!r} must have one feature, and be listed under data.ids")
         self._schema, self._label, self._tables = schema, schema.label, workload.tables
+        self._rules = workload.row_rules
         self._names = list(
             dict.fromkeys([schema.label, *(table.name for table in workload.tables), *schema.dense])
         )
@@ -117,9 +118,9 @@ class LoggedClicks:
         )
 
     def _bags(self, log: Log, table: Table, column: pa.Array) -> tuple[Ints, Ints]:
-        described = self._schema.ids[table.name]
+        rule = self._rules[table.name]
         try:
-            return id_rows(column, table.num_embeddings, described.salt, described.separator)
+            return id_rows(column, rule.rows, rule.salt, rule.separator)
         except InputError as error:
             raise InputError(f"{log.path}: column {table.name!r}: {error}; profile this log too") from None
 

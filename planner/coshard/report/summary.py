@@ -3,7 +3,7 @@
 from typing import Any
 
 from coshard.arrays import significant
-from coshard.cost.loads import Load
+from coshard.cost.loads import STORED
 from coshard.placement.kinds import kind_of
 from coshard.plan.check import problems
 from coshard.plan.model import Plan
@@ -102,13 +102,14 @@ def _tables(plan: Plan) -> list[dict[str, Any]]:
                 "name": name,
                 "num_embeddings": table.num_embeddings,
                 "embedding_dim": table.embedding_dim,
+                "dynamic": table.dynamic and table.dynamic.model_dump(),
                 "kind": kind_of(layout, table.shape),
                 "layout": plan.describe(name),
                 "ranks": layout.ranks,
                 "exchange": layout.exchange,
                 "reduction": layout.reduction,
                 "ms": significant(plan.estimate.ms_of(cost)),
-                "bytes": round(cost.held[[Load.WEIGHTS, Load.STATE, Load.HOST]].sum()),
+                "bytes": round(cost.held[STORED].sum()),
             }
         )
     return rows

@@ -16,15 +16,16 @@ from coshard.report.folding import alike, label
 from coshard.report.summary import headline, summarize, title
 from coshard.review.diff import Diff
 from coshard.topology.files import TopologyFile
-from coshard.workload.model import Workload
 
 if TYPE_CHECKING:
     from coshard.planning.replan import Replanned
     from coshard.planning.sizing import Sizing
-    from coshard.profile.profiler import Profile
     from coshard.review.explain import Explanation
 
 _LOAD_NAMES = {
+    Load.PROBES: "finding ids' rows",
+    Load.INSERTIONS: "giving new ids rows",
+    Load.ID_MAP: "map of ids",
     Load.IDS_NEAR: "ids, on fast links",
     Load.IDS_FAR: "ids, between hosts",
     Load.RELAY: "vectors to relays, each way",
@@ -258,26 +259,6 @@ def sizing_view(sizings: Sequence[Sizing], samples_per_second: float | None) -> 
     yield from _list(
         "Times are modelled, and assume", list(dict.fromkeys(a for s in sizings for a in s.assumptions))
     )
-
-
-def profile_view(profile: Profile, workload: Workload) -> Iterator[Passage]:
-    roles = profile.roles
-    others = ", ".join(f"{count:,} {why}" for why, count in profile.other_lines.items())
-    yield Line(f"{profile.samples:,} samples" + f" (other lines: {others})" * bool(others))
-    clicks = f"{roles.label} ({profile.clicks:,} clicks)"
-    yield Line(f"label: {clicks if roles.label else 'none found; name one with --label'}")
-    yield Line(f"dense: {', '.join(roles.dense) or 'none'}")
-    yield Line(f"ignored: {', '.join(f'{name} ({why})' for name, why in roles.ignored.items()) or 'none'}")
-    rows = []
-    for name, counter in profile.counters.items():
-        table = workload.resolved_tables[name]
-        is_hashed = workload.data is not None and workload.data.ids[name].salt is not None
-        figures = f"{'' if counter.is_exact else '~'}{counter.distinct:,}", f"{table.pooling_factors[0]:g}"
-        reading = "hashed" if is_hashed else "row numbers"
-        split = f", split at {roles.ids[name]!r}" if roles.ids[name] else ""
-        rows.append([name, *figures, f"{table.num_embeddings:,}", reading + split])
-    yield Grid(["ids", ">distinct", ">a sample", ">rows", "read as"], rows)
-    yield Line("--label, --ids, --dense and --ignore change these roles.")
 
 
 def presets_view(presets: Mapping[str, TopologyFile], with_sources: bool) -> Iterator[Passage]:

@@ -15,7 +15,7 @@ from coshard.schedule.transfers import moved_bytes
 from coshard.targets.stated import chosen_option
 from coshard.workload.table import Table
 
-Change = Literal["added", "removed", "rehashed", "grown", "shrunk", "moved", "kernel", "exchange"]
+Change = Literal["added", "removed", "rehashed", "grown", "shrunk", "moved", "kernel", "exchange", "policy"]
 
 
 @dataclass(frozen=True)
@@ -144,12 +144,17 @@ def _table_change(old: Plan, new: Plan, name: str) -> TableChange | None:
             change = "kernel"
         elif (was.exchange, was.reduction) != (now.exchange, now.reduction):
             change = "exchange"
+        elif before.dynamic and after.dynamic and before.dynamic.policy != after.dynamic.policy:
+            change = "policy"
         else:
             return None
     return TableChange(name, change, _summary(old, name), _summary(new, name), moved)
 
 
 def _rehashing(old: Plan, new: Plan, name: str) -> str | None:
+    is_dynamic = new.tables[name].dynamic is not None
+    if is_dynamic != (old.tables[name].dynamic is not None):
+        return "it was fixed, and is now dynamic" if is_dynamic else "it was dynamic, and is now fixed"
     before = old.workload.row_rules.get(name)
     after = new.workload.row_rules.get(name)
     return before.change_to(after) if before and after else None
@@ -207,6 +212,10 @@ def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
         now = new.tables[name]
         if how := _rehashing(old, new, name):
             yield f"{name}: ids land on other rows, so what was trained is lost ({how})"
+        if was.dynamic and now.dynamic:
+            for field, had_value in asdict(was.dynamic.policy).items():
+                if had_value != (value := getattr(now.dynamic, field)):
+                    yield f"{name}: {field} is {_option(value)}, not {_option(had_value)}"
         for field in ("output_dtype", "stochastic_rounding", "cache_precision"):
             had_option, has_option = (getattr(table.kernel_options, field) for table in (was, now))
             if had_option != has_option:

@@ -81,6 +81,8 @@ def _left_out(plan: Plan, table: Table, group: list[Table]) -> Iterator[str]:
         yield "what its constraints exclude: " + ", ".join(f"{key} {value}" for key, value in stated.items())
     if table.constraints.column_splits is None and not table.may_split_columns:
         yield "column splits, which change row-wise Adagrad's arithmetic (column_splits: true allows them)"
+    if not table.may_have_copies:
+        yield "copies, which would each meet other ids, since the table is dynamic"
     if (target := plan.runner_of(table)).is_stock:
         yield f"layouts that the target {target.name} does not run correctly"
     if len(group) > 1:

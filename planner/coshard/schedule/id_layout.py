@@ -9,7 +9,7 @@ from coshard.schedule.channel import Channel, Items, Message
 from coshard.schedule.header import Counts
 from coshard.schedule.records import RECEIVED_REQUEST, SENT_REQUEST, RecordArray, records
 from coshard.schedule.routing import Routing
-from coshard.schedule.wire import WEIGHT_BYTES, narrowest
+from coshard.schedule.wire import RAW_ID_BYTES, WEIGHT_BYTES, narrowest
 
 
 class IdLayout(NamedTuple):
@@ -58,11 +58,13 @@ class IdLayouts:
         self._lane = routing.parts["lane"][slots.part]
         lanes = routing.lanes[self._lane]
         self._part_in_lane = slots.part - lanes["first_part"]
+        row_bytes = [narrowest(rows - 1) for rows in routing.parts["rows"][slots.part].tolist()]
+        is_raw = lanes["buckets"] > 0
         self._sent = records(
             SENT_REQUEST,
             len(slots.part),
             sorts=lanes["sorts"],
-            id_bytes=[narrowest(rows - 1) for rows in routing.parts["rows"][slots.part].tolist()],
+            id_bytes=np.where(is_raw, RAW_ID_BYTES, row_bytes),
             weighted=lanes["sends_lengths"] * weighted,
         )
         self._received = records(
@@ -71,7 +73,7 @@ class IdLayouts:
             id_bytes=self._sent["id_bytes"][served.slot],
             weighted=self._sent["weighted"][served.slot],
             skips_empty_bags=lanes["skips_empty_bags"][served.slot],
-            first_row=served.first_row,
+            first_row=np.where(is_raw[served.slot], 0, served.first_row),
         )
 
     def requests_for(self, lanes: RecordArray) -> RecordArray:

@@ -30,6 +30,7 @@ def records(kind: np.dtype[np.void], count: int, /, **fields: object) -> RecordA
 LANE = _record(
     "feature",
     "rows",  # of the table; an id from here on is out of range
+    "buckets",  # of a dynamic table, which takes any id and is sent it whole; otherwise 0
     "root",  # of its tree of NODEs
     "first_part",
     "parts",
@@ -46,9 +47,9 @@ LANE = _record(
 # A step in the search for an id's part, which `locator` explains.
 NODE = _record("block", "last_block", "fanout", "first_child", "part")
 
-# The ids of a lane that fall in one tile's rows. Entries that are sorted by `first_key`, plus their row if
-# the lane merges repeats, are in the order of parts.
-PART = _record("lane", "rows", "first_key")
+# The ids of a lane that fall in one tile's rows. Entries that are sorted by `first_key`, plus their row or
+# their spot if the lane merges repeats, are in the order of parts. A part has that many `keys`.
+PART = _record("lane", "rows", "first_key", "keys")
 
 # One slot's request as the reader packs it.
 SENT_REQUEST = _record(
@@ -72,7 +73,7 @@ RECEIVED_REQUEST = _record(
     "length_bytes",
     "weighted",
     "skips_empty_bags",
-    "first_row",  # of the tile within its store, which is added to each id
+    "first_row",  # of the tile within its store, which is added to each id, unless they are raw
     "first_id",  # this field and the next say where the result goes
     "first_vector",
     "vectors",
@@ -89,6 +90,29 @@ TILE = _record(
     "rows",
     "first_reply",
     "replies",
+)
+
+# A dynamic tile in one step. `id_map` explains the rule.
+MAP_RULE = _record(
+    "first_id",  # among the ids that its store is asked for
+    "ids",
+    "buckets",  # of the whole table
+    "origin",  # bucket b of the table starts at the store's row `origin + b * BUCKET_ROWS`
+    "spare",  # the store's row for ids that have none
+    "expired",  # the highest stamp of a row that is not held
+    "stamp",  # of this step, or 0 if the map is only read
+    "counts_steps",  # under LFU
+    "admitted",  # of the ADMISSION_DRAWS
+    "salt",
+)
+# What has happened to a dynamic tile.
+MAP_TALLY = _record("misses", "insertions", "evictions")
+# How a dynamic tile's rows start. `primitives/first_values.py` has the arithmetic.
+FIRST_VALUES = _record(
+    "key",  # of the seed and the table
+    "first_column",
+    "first_quantile",
+    "intervals",  # between its quantiles; a power of two
 )
 
 # A rectangle of the output, and the BLOCKs that are added up to make it. Its row r is at `at + r * stride`.

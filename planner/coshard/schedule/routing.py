@@ -18,8 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 from coshard.arrays import Ints, Mask, edges_of, starts_of
+from coshard.placement.buckets import BUCKET_ROWS
 from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
 from coshard.schedule.exchanges import exchange_of, splits_rows
+from coshard.schedule.id_map import SPOTS
 from coshard.schedule.locator import Locator, RowBand
 from coshard.schedule.records import LANE, PART, RecordArray, records
 from coshard.schedule.stores import Collectives, HeldTile, StoreKey, StoreShape
@@ -152,13 +154,15 @@ def _lanes(
             for feature in range(first_feature, first_feature + len(table.pooling_factors)):
                 pieces += [_Piece(len(lanes), number, strips, *flags) for strips in bands]
                 lane = {"feature": feature, "rows": table.num_embeddings, "root": root, "sorts": sorts}
+                lane["buckets"] = table.num_embeddings // BUCKET_ROWS if table.dynamic else 0
                 lanes.append(lane | {"first_part": len(part_rows), "parts": len(rows)} | vars(exchange))
                 part_rows += rows
         first_feature += len(table.pooling_factors)
     found = records(LANE, len(lanes), **{name: [lane[name] for lane in lanes] for name in lanes[0]})
     lane_of_part = np.repeat(np.arange(len(found)), found["parts"])
-    keys = np.where(found["merges_repeats"][lane_of_part], part_rows, 1)
-    parts = records(PART, len(part_rows), lane=lane_of_part, rows=part_rows, first_key=starts_of(keys))
+    distinct = np.where(found["buckets"][lane_of_part], SPOTS, part_rows)
+    keys = np.where(found["merges_repeats"][lane_of_part], distinct, 1)
+    parts = records(PART, len(keys), lane=lane_of_part, rows=part_rows, first_key=starts_of(keys), keys=keys)
     return found, parts, sorted(pieces, key=lambda piece: -len(piece.strips[0].columns))
 
 

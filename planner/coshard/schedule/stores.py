@@ -10,6 +10,8 @@ which form a matrix. Rows are numbered through the whole store:
              └── stack of width 8 ──┴─ stack of width 4 ┘
 
 So row 4 starts at value 28. The second stack's `origin` is 12, since 12 + 4 * 4 = 28.
+
+Dynamic tiles have stores of their own, in which a spare bucket follows each tile.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from coshard.arrays import Ints
+from coshard.placement.buckets import BUCKET_ROWS
 from coshard.placement.layout import Strip, Tile
 from coshard.schedule.records import TILE, RecordArray
 from coshard.workload.table import Table
@@ -36,11 +39,16 @@ class StoreKey(NamedTuple):
     optimizer: Hashable
     host_cache: float | None
     copies: Copies
+    is_dynamic: bool
 
     @classmethod
     def of(cls, table: Table, strip: Strip, optimizer: Hashable, world_size: int) -> StoreKey:
         copies: Copies = "one" if strip.copies == 1 else "all" if strip.copies == world_size else "some"
-        return cls(table.data_type, optimizer, strip.host_cache, copies)
+        return cls(table.data_type, optimizer, strip.host_cache, copies, table.dynamic is not None)
+
+    @property
+    def spare_rows(self) -> int:
+        return BUCKET_ROWS if self.is_dynamic else 0
 
 
 class Collectives(NamedTuple):
@@ -110,7 +118,7 @@ class StoreShape:
             first_row = row
             first_value = value
             for number in numbers:
-                height = held[number].tile.height
+                height = held[number].tile.height + key.spare_rows
                 first, stop = reply_edges[number : number + 2]
                 tiles[number] = (value - row * width, width, row, height, first, stop - first)
                 row = row + height
@@ -126,7 +134,7 @@ class StoreShape:
             first = 0
             for held in self.held[stack.tiles.start : stack.tiles.stop]:
                 yield held, stack, range(first, first + held.tile.height)
-                first += held.tile.height
+                first += held.tile.height + self.key.spare_rows
 
     @property
     def rows(self) -> int:

@@ -127,12 +127,15 @@ def tensor_blocks(
 def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) -> int:
     """The weights and optimizer state that each rank needs and lacks, summed. New rows count nothing.
 
-    A row-wise accumulator comes along with every old band that a new band draws on. State is not
-    carried from one optimizer to another.
+    A row-wise accumulator, or a map of ids, comes along with every old band that a new band draws on.
+    State is not carried from one optimizer to another.
     """
     if old == new and old_table.shape == new_table.shape:
         return 0
     keeps_state = old_table.optimizer == new_table.optimizer
+    if old_table.dynamic and old_table.num_embeddings != new_table.num_embeddings:
+        # Its ids are rehashed on their way through a checkpoint.
+        return old_table.num_embeddings * _carried_bytes(new_table, old_table.embedding_dim, keeps_state)
     had = _boxes(old, old_table)
     has = _boxes(new, new_table)
     if had is not None and has is not None:
@@ -141,7 +144,7 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
     def overlap_bytes(tile: Tile, rows: Sequence[range], columns: range) -> int:
         width = len(ranges.intersect(tile.columns, columns))
         height = sum(len(positions) for positions, _ in ranges.overlaps(tile.rows, rows)) if width else 0
-        return height * (new_table.weight_bytes(width) + keeps_state * new_table.state_bytes(width))
+        return height * _carried_bytes(new_table, width, keeps_state)
 
     strips = old.strips(old_table.shape)
     owned: dict[int, list[Tile]] = {}
@@ -155,6 +158,10 @@ def moved_bytes(old_table: Table, old: Layout, new_table: Table, new: Layout) ->
             overlap_bytes(tile, had.rows, had.columns) for h in tile.holders for had in owned.get(h, ())
         )
     return moved
+
+
+def _carried_bytes(table: Table, width: int, keeps_state: bool) -> int:
+    return table.weight_bytes(width) + keeps_state * table.state_bytes(width) + table.map_bytes
 
 
 def _boxes(layout: Layout, table: Table) -> Ints | None:
@@ -184,11 +191,7 @@ def _moved_between_boxes(
             0,
         )
         heights, widths = sides.T
-        row_bytes = {
-            w: table.weight_bytes(w) + keeps_state * table.state_bytes(w)
-            for w in np.unique(widths).tolist()
-            if w
-        }
+        row_bytes = {w: _carried_bytes(table, w, keeps_state) for w in np.unique(widths).tolist() if w}
         return sum(sum(heights[widths == width].tolist()) * size for width, size in row_bytes.items())
 
     wholes = (np.array([0, s.rows.start, s.rows.stop, s.columns.start, s.columns.stop]) for s in old_strips)

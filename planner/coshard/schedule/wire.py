@@ -10,8 +10,9 @@ Then it sends each holder its requests, as bytes with no padding, in the order o
     ┌─ a slot's request ─────────────────────────────────────┬─ the next slot's ─ ...
     │ ids × id_bytes │ lengths × length_bytes │ ids × float32 │
 
-An id is a row of the slot's tile, in the narrowest integer that holds every such row. A length is in the
-narrowest that holds the reader's longest bag. The floats are the weights of a weighted collection.
+An id is a row of the slot's tile, in the narrowest integer that holds every such row. For a dynamic table
+it is the raw int64. A length is in the narrowest integer that holds the reader's longest bag. The floats are
+the weights of a weighted collection.
 
 The vectors come back in the same order, each slot's as one block, and their gradients go out again so.
 """
@@ -23,6 +24,7 @@ import numpy as np
 SUMMARY = np.dtype([("longest_bag", np.int64), ("flags", np.int64)])
 COUNTS = np.dtype([("ids", np.int64), ("lengths", np.int64), ("vectors", np.int64)])
 WEIGHT_BYTES = 4
+RAW_ID_BYTES = 8
 EXCHANGE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 

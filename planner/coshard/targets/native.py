@@ -9,10 +9,13 @@ from coshard.cost.loads import Load
 from coshard.cost.overheads import Overhead
 from coshard.cost.shards import Band
 from coshard.cost.timeline import Stream
-from coshard.placement.layout import ExchangeName
+from coshard.errors import InputError
+from coshard.placement.buckets import row_multiple
+from coshard.placement.layout import ExchangeName, Layout
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.topology.machine import Machine
+from coshard.workload.dynamic import NO_COPIES
 from coshard.workload.table import Table
 
 # More bands than this only repeat the ids more often; rows are the better cut by then.
@@ -31,8 +34,16 @@ class Native(Target):
         found = list(_recipes(table, machine, ranks, fine))
         # Parts with no rows only lengthen a plan, so they are made only where a constraint calls for them.
         asked = set(table.constraints.layouts or ())
-        met = {name for each in found if each.parts <= table.num_embeddings for name in each.names}
-        return (each for each in found if each.parts <= table.num_embeddings or asked & set(each.names) - met)
+        most = table.num_embeddings // row_multiple(table.shape)
+        met = {name for each in found if each.parts <= most for name in each.names}
+        return (each for each in found if each.parts <= most or asked & set(each.names) - met)
+
+    def refusal(self, table: Table, recipe: Recipe, machine: Machine) -> str | None:
+        return NO_COPIES if recipe.copies > 1 and not table.may_have_copies else None
+
+    def check_layout(self, table: Table, layout: Layout, machine: Machine) -> None:
+        if not table.may_have_copies and any(strip.copies > 1 for strip in layout.strips(table.shape)):
+            raise InputError(f"table {table.name!r}: {NO_COPIES}")
 
     def exchanges(self, table: Table, recipe: Recipe) -> list[ExchangeName]:
         if recipe.reduction == "host":
@@ -61,7 +72,17 @@ class Native(Target):
         if band.relays and shared:
             yield Overhead("relays", owner, launches=2, collectives=2 - table.inference, calls=1)
         copies = "one" if band.copies == 1 else "all" if band.copies == machine.world_size else "some"
-        store = owner, table.data_type, table.optimizer, band.in_host, band.cached, copies
+        store = (
+            owner,
+            table.data_type,
+            table.optimizer,
+            band.in_host,
+            band.cached,
+            copies,
+            bool(table.dynamic),
+        )
+        if table.dynamic:
+            yield Overhead("a map of ids", store, launches=4 if table.inference else 9, calls=1)
         if table.inference:
             yield Overhead("a store", store, launches=1, calls=1)
             return
@@ -127,7 +148,9 @@ def _in_proportion_to_memory(table: Table, machine: Machine, ranks: Sequence[int
     if len(set(machine.ddr_cap if machine.on_cpu else machine.hbm_cap)) == 1:
         return
     room = machine.device_capacity()[list(ranks)]
-    counts = np.diff(np.round(np.cumsum([0, *room]) / room.sum() * table.num_embeddings).astype(np.int64))
+    multiple = row_multiple(table.shape)
+    edges = np.cumsum([0, *room]) / room.sum() * (table.num_embeddings // multiple)
+    counts = np.diff(np.round(edges).astype(np.int64)) * multiple
     if room.min() < room.max() and counts.all():
         whole, row_counts = (table.embedding_dim,), tuple(counts.tolist())
         yield Recipe(("row_wise",), whole, (len(ranks),), span=len(ranks), row_counts=row_counts)

@@ -52,7 +52,7 @@ class Recipe:
         rows, width = shape
         bands = len(self.widths)
         if bands == 1:
-            regions = self.band_regions(rows, None, ranks[0])
+            regions = self.band_regions(shape, None, ranks[0])
         elif self._is_one_mesh(width, ranks):
             mesh = Mesh(ranks.reshape(bands, *self._axes()))
             regions = [Region(mesh, (Shard(1), *self._placements(rows)), host_cache=self.host_cache)]
@@ -61,15 +61,16 @@ class Recipe:
             regions = [
                 r
                 for span, held in zip(spans, ranks, strict=True)
-                for r in self.band_regions(rows, span, held)
+                for r in self.band_regions(shape, span, held)
             ]
         return Layout(tuple(regions), self.exchange, self.reduction)
 
-    def band_regions(self, rows: int, columns: range | None, ranks: Ints) -> list[Region]:
+    def band_regions(self, shape: TableShape, columns: range | None, ranks: Ints) -> list[Region]:
+        rows = shape[0]
         if self.row_counts is None and len(set(ranks.tolist())) == len(ranks):
             mesh = Mesh(ranks.reshape(self._axes() or [1]))
             return [Region(mesh, self._placements(rows), None, columns, self.host_cache)]
-        counts = self.row_counts or part_sizes(rows, [Cut(self.parts)]).tolist()
+        counts = self.row_counts or part_sizes(rows, [Cut(self.parts).for_rows_of(shape)]).tolist()
         return [
             Region(Mesh([rank]), (), range(start, stop), columns, self.host_cache)
             for rank, (start, stop) in zip(
@@ -78,10 +79,11 @@ class Recipe:
             if stop > start
         ]
 
-    def cuts(self, rows: int) -> tuple[Cut, ...]:
-        shards = (each for each in self._placements(rows) if isinstance(each, Shard))
+    def cuts(self, shape: TableShape) -> tuple[Cut, ...]:
+        shards = (each for each in self._placements(shape[0]) if isinstance(each, Shard))
         return tuple(
-            Cut(parts, shard.split_factor) for parts, shard in zip(self.row_axes, shards, strict=True)
+            Cut(parts, shard.split_factor).for_rows_of(shape)
+            for parts, shard in zip(self.row_axes, shards, strict=True)
         )
 
     def _is_one_mesh(self, width: int, ranks: Ints) -> bool:

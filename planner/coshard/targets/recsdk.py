@@ -8,7 +8,7 @@ from coshard.errors import InputError
 from coshard.placement.layout import Layout
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe
-from coshard.targets.torchrec import TorchRec
+from coshard.targets.torchrec import NO_DYNAMIC_TABLES, TorchRec
 from coshard.topology.machine import Machine
 from coshard.workload.model import ExchangeDtype, Workload
 from coshard.workload.table import Table
@@ -41,6 +41,8 @@ class RecSdk(TorchRec):
             yield Recipe(("replicated",), whole, copies=world, span=world)
 
     def refusal(self, table: Table, recipe: Recipe, machine: Machine) -> str | None:
+        if table.dynamic:
+            return NO_DYNAMIC_TABLES
         limits = {
             "only fp32 tables": table.data_type != "fp32",
             "no per-sample weights": table.weighted,

@@ -22,6 +22,10 @@ _ROW_SPLITS = {"row_wise", "table_row_wise", "co_sharded", "grid"}
 _MOST_BANDS = 32
 # fbgemm's kernels are quickest at whole blocks of 128 columns, and next at half blocks.
 _BLOCKS = (128, 64)
+NO_DYNAMIC_TABLES = (
+    "only Coshard's sharders run dynamic tables; use --target coshard, or a fixed table, "
+    "which `coshard profile --rows-per-id` makes by hashing"
+)
 _FLAT = (Load.IDS_NEAR, Load.IDS_FAR, Load.VECTORS_NEAR, Load.VECTORS_FAR, Load.GRADIENTS)
 LOADS_BY_TYPE: dict[str, tuple[Load, ...]] = {
     **dict.fromkeys(("table_wise", "column_wise", "table_column_wise", "row_wise"), _FLAT),
@@ -79,6 +83,7 @@ class TorchRec(Target):
         )
         padded = -(-table.embedding_dim // multiple) * multiple
         faults = {
+            NO_DYNAMIC_TABLES: table.dynamic is not None,
             f"fbgemm needs a width that is a multiple of {multiple}, not {table.embedding_dim}; "
             f"widen it to {padded}, or use Coshard's sharders": is_fused and padded > table.embedding_dim,
             "fbgemm has no Adam on CPU; use another optimizer, or Coshard's sharders": (
@@ -219,6 +224,8 @@ class TorchRec(Target):
 
 def _irregularity(table: Table, strips: Sequence[Strip]) -> str | None:
     """Why a layout is not one that any `Recipe` of this target could spell."""
+    if table.dynamic:
+        return NO_DYNAMIC_TABLES
     if any(len(strip.rows) < table.num_embeddings for strip in strips):
         return "uneven row splits give wrong results there"
     if len({(strip.cuts, strip.copies, strip.host_cache) for strip in strips}) > 1:

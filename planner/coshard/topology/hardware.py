@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, NamedTuple, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -40,6 +40,17 @@ _ByOptimizer = Annotated[dict[OptimizerField, _Rate], Field(min_length=len(get_a
 _ROUTE_BYTES = 4 * 2 * 8
 _SORT_BYTES = 4 * 2 * 12
 _ID_BYTES = 8
+# A probe reads its bucket's tags, and then one id and one stamp. An insertion is sorted twice, reads all
+# of the bucket's stamps, and writes an id, a count and a tag.
+_LINE_BYTES = 64
+_LINES_FOR_A_PROBE = 3
+_LINES_FOR_AN_INSERTION = 7
+
+
+class MapRates(NamedTuple):
+    probe_id: float
+    insert_id: float
+    insert_byte: float
 
 
 class Rates(Model):
@@ -69,6 +80,20 @@ class Rates(Model):
     step: _Rate = 0.0
     stack: _Rate = 0.0
     cache_bytes: _Rate = 0.0
+    probe_id: _Rate | None = None
+    insert_id: _Rate | None = None
+    insert_byte: _Rate | None = None
+
+    @property
+    def for_maps(self) -> MapRates:
+        """Those that were not measured are taken to cost what reading or writing as many bytes does."""
+        scattered_read = self.lookup_id + _LINE_BYTES * (self.lookup_byte + self.miss_byte)
+        derived = MapRates(
+            probe_id=_LINES_FOR_A_PROBE * scattered_read,
+            insert_id=_LINES_FOR_AN_INSERTION * scattered_read + 2 * self.split_id,
+            insert_byte=self.write_byte + self.miss_byte,
+        )
+        return derived._replace(**self.model_dump(include=set(MapRates._fields), exclude_none=True))
 
     @classmethod
     def of_bandwidth(cls, bandwidth: float, bwd_compute_multiplier: float) -> Rates:
@@ -114,6 +139,7 @@ class Rates(Model):
                 if isinstance(rate, dict)
                 else times(rate)
                 for name, rate in self
+                if rate is not None
             }
             | {name: rate for name, rate in self if name == "cache_bytes" or (only and name not in only)}
         )

@@ -52,6 +52,10 @@ class Access(Model):
     def sorted_by_frequency(self) -> bool:
         return self.by_row is None and not self.shuffled
 
+    def scattered(self) -> Access:
+        """The same frequencies, with the frequent rows anywhere."""
+        return self.model_copy(update={"by_row": None, "shuffled": True})
+
 
 @dataclass(frozen=True, eq=False)
 class Steps:

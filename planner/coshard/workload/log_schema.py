@@ -13,7 +13,9 @@ class IdColumn(Model):
     """The column that feeds the table of the same name."""
 
     distinct: _Count | None = Field(default=None, description="the distinct ids that were counted")
-    salt: _Count | None = Field(default=None, description="of the hash; without it, the ids are row numbers")
+    salt: _Count | None = Field(
+        default=None, description="of the hash into a fixed table, unless its ids are row numbers"
+    )
     separator: Annotated[str, Field(min_length=1)] | None = Field(
         default=None, description="of the ids in a cell"
     )
@@ -28,21 +30,29 @@ class LogSchema(Model):
 
 
 class RowRule(Model):
-    """How a column's raw ids become a table's rows. Trained rows mean nothing under another rule."""
+    """How a column's raw ids become a table's rows. Trained rows mean nothing under another rule.
+
+    A dynamic table has no `rows` here, since it takes any id and finds the row itself.
+    """
 
     column: str
     hash_version: int
     salt: int | None = None
     separator: str | None = None
-    rows: int
+    rows: int | None = None
+
+    @property
+    def reading(self) -> str:
+        if self.rows is None:
+            return "dynamic"
+        return "row numbers" if self.salt is None else "hashed"
 
     def change_to(self, new: "RowRule") -> str | None:
         """What gives some id another row under `new`. Row numbers keep theirs when a table grows."""
-        if self.salt is None and new.salt is not None:
-            return "its ids were row numbers, and are now hashed"
-        if self.salt is not None and new.salt is None:
-            return "its ids were hashed, and are now row numbers"
-        names = ["separator"] if self.salt is None else ["rows", "salt", "hash_version", "separator"]
+        if self.reading != new.reading:
+            return f"its ids were {self.reading}, and are now {new.reading}"
+        is_numbered = self.rows is not None and self.salt is None
+        names = ["separator"] if is_numbered else ["rows", "salt", "hash_version", "separator"]
         for name in names:
             if getattr(self, name) != getattr(new, name):
                 return f"its ids' rule has {name} {getattr(new, name)!r}, and had {getattr(self, name)!r}"

@@ -29,7 +29,7 @@ from coshard.files.schema import (
 from coshard.files.text import StrPath, write_text
 from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.files import workload_document
-from coshard.workload.log_schema import LogSchema, RowRule
+from coshard.workload.log_schema import IdColumn, LogSchema, RowRule
 from coshard.workload.table import OptimizerField, Table
 
 ExchangeDtype = Literal["fp32", "fp16", "bf16"]
@@ -86,6 +86,10 @@ class Workload(Model):
                     ("tables", index, "data_type" if table.is_quantised else "inference"),
                     "such a table cannot be trained; set inference: true for the workload",
                 )
+            if table.dynamic and self.data and self.data.ids.get(table.name, IdColumn()).salt is not None:
+                raise PlacedError(
+                    ("tables", index, "dynamic"), "data.ids has a salt to hash its ids by; remove one of them"
+                )
         for index, rule in enumerate(self.constraints):
             self._matching(rule.tables, ("constraints", index, "tables"))
         self.groups()
@@ -116,7 +120,7 @@ class Workload(Model):
                 hash_version=schema.hash_version,
                 salt=schema.ids[table.name].salt,
                 separator=schema.ids[table.name].separator,
-                rows=table.num_embeddings,
+                rows=None if table.dynamic else table.num_embeddings,
             )
             for table in self.tables
             if table.name in schema.ids
@@ -137,6 +141,7 @@ class Workload(Model):
                 update={
                     "optimizer": None if self.inference else table.optimizer or self.optimizer,
                     "inference": self.inference,
+                    "access": table.access.scattered() if table.dynamic and table.access else table.access,
                     "constraints": ruled[table.name].overlaid(table.constraints),
                 }
             )

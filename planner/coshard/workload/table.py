@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from coshard import limits
 from coshard.arrays import Floats
+from coshard.errors import InputError
 from coshard.files.schema import (
     FRACTION,
     NUMBER,
@@ -19,9 +20,11 @@ from coshard.files.schema import (
     PlacedError,
     choice,
 )
+from coshard.placement.buckets import BucketedShape, in_whole_buckets
 from coshard.placement.layout import TableShape
 from coshard.workload.access import Access
 from coshard.workload.constraints import Constraints
+from coshard.workload.dynamic import MAP_BYTES, DynamicField
 from coshard.workload.kernel_options import KernelOptions
 from coshard.workload.stated import StatedOption
 
@@ -54,6 +57,7 @@ def state_values(optimizer: Optimizer, width: _Width) -> _Width:
 
 class Table(Model):
     name: Name
+    dynamic: DynamicField = Field(default=None, description="raw ids get rows of their own as they come")
     num_embeddings: Annotated[int, Field(gt=0, le=limits.MAX_ROWS), WHOLE]
     embedding_dim: Annotated[int, Field(gt=0, le=limits.MAX_WIDTH), WHOLE]
     pooling_factors: _PerFeature = Field(default=(1.0,), description="mean ids a bag, for each feature")
@@ -87,6 +91,15 @@ class Table(Model):
     )
     tower: Name | None = Field(default=None, description="with options: a tower's tables share one host")
 
+    @field_validator("num_embeddings")
+    @classmethod
+    def _fill_last_bucket(cls, rows: int, others: ValidationInfo) -> int:
+        if not others.data.get("dynamic"):
+            return rows
+        if rows > limits.MAX_DYNAMIC_ROWS:
+            raise InputError(f"a dynamic table has at most {limits.MAX_DYNAMIC_ROWS:,} rows; split it")
+        return in_whole_buckets(rows)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name in ("features", "bags_per_sample"):
@@ -100,13 +113,20 @@ class Table(Model):
             raise PlacedError(("weighted",), "per-sample weights need the pooling 'sum'")
         if self.dense_kernel and self.constraints.layouts not in (("replicated",), ("data_parallel",)):
             raise PlacedError(("dense_kernel",), "it needs the table's own constraint layouts: [replicated]")
+        if self.dynamic and (self.dense_kernel or self.options or self.is_quantised):
+            raise PlacedError(
+                ("dynamic",),
+                "only Coshard's own kernels keep a map of ids, so the table must be in fp32 or fp16, "
+                "without dense_kernel or options; to plan for serving an export, leave dynamic out",
+            )
         if self.tower and not self.options:
             raise PlacedError(("tower",), "it is only for tables with options; use the workload's together")
         return self
 
     @property
     def shape(self) -> TableShape:
-        return self.num_embeddings, self.embedding_dim
+        shape = self.num_embeddings, self.embedding_dim
+        return BucketedShape(shape) if self.dynamic else shape
 
     @property
     def pooled(self) -> bool:
@@ -143,9 +163,20 @@ class Table(Model):
         return self.optimizer != "rowwise_adagrad" or self.constraints.ask_for_column_splits
 
     @property
+    def may_have_copies(self) -> bool:
+        """Copies of a dynamic table would be asked for different ids, and so could not be trained alike."""
+        return self.inference or not self.dynamic
+
+    @property
+    def map_bytes(self) -> int:
+        """What a dynamic table keeps beside each row, in every band of columns."""
+        return MAP_BYTES if self.dynamic else 0
+
+    @property
     def grown_bytes(self) -> int:
-        """One copy of its weights and optimizer state, once it has grown as expected."""
-        return round(self.num_embeddings * (1 + self.growth)) * self.row_bytes(self.embedding_dim)
+        """One copy of all that it keeps, once it has grown as expected."""
+        rows = round(self.num_embeddings * (1 + self.growth))
+        return rows * (self.row_bytes(self.embedding_dim) + self.map_bytes)
 
     def constrained(self, **constraints: Any) -> Table:
         return self.model_copy(update={"constraints": self.constraints.model_copy(update=constraints)})

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from coshard.errors import InputError
+from coshard.placement.buckets import row_multiple
+from coshard.workload.dynamic import NO_COPIES
 from coshard.workload.model import ExchangeDtype
 from coshard.workload.table import Table
-from coshard_torch.adapter.collection_plan import CollectionPlan, unasked_bands
+from coshard_torch.adapter.collection_plan import CollectionPlan, TablePlan, kinds_differ, unasked_bands
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.diagnostics.start_up import checked_backend
@@ -30,6 +32,8 @@ class Blueprint:
     settings: Settings
     exchange_dtype: ExchangeDtype | None
     output_dtype: torch.dtype
+    # Of the dynamic tables' first values.
+    quantiles: Mapping[str, tuple[float, ...]]
 
     def checked(self, world_size: int) -> Blueprint:
         plan = self.plan
@@ -39,6 +43,8 @@ class Blueprint:
                 "start that many ranks, or plan again"
             )
         for table, optimizer in zip(self.tables, self.optimizers, strict=True):
+            if (row_multiple(plan[table.name].shape) > 1) != bool(table.dynamic):
+                raise kinds_differ(table.name, is_dynamic=bool(table.dynamic))
             if plan[table.name].shape != table.shape:
                 raise InputError(
                     f"table {table.name!r} has the shape {table.shape} in the model, "
@@ -50,6 +56,8 @@ class Blueprint:
                 raise InputError(f"the plan does not suit table {table.name!r}: {error}") from None
             if plan[table.name].has_unasked_bands and any(state.per_row for state in optimizer.states):
                 raise unasked_bands(table.name)
+            if table.dynamic:
+                _check_dynamic(table, optimizer, plan[table.name])
             tiles = plan[table.name].layout.tiles(table.shape) if optimizer.external else []
             if len(tiles) > 1 or any(len(tile.holders) < world_size for tile in tiles):
                 raise InputError(
@@ -59,7 +67,10 @@ class Blueprint:
         return self
 
     def digest(self) -> str:
-        tables = [(table.name, table.shape, table.feature_names, table.data_type) for table in self.tables]
+        tables = [
+            (table.name, table.shape, table.feature_names, table.data_type, table.dynamic)
+            for table in self.tables
+        ]
         # Equal optimizers share a store, so which are equal decides the messages; their values do not.
         kinds = {spec: number for number, spec in enumerate(dict.fromkeys(self.optimizers))}
         optimizers = [
@@ -72,7 +83,7 @@ class Blueprint:
         """Every rank calls this. If any of them fails, all raise."""
         setup = self.setup(group, device)
         transport = transport_for(group, device)
-        return together(group, lambda: Engine(self.tables, self.optimizers, setup, transport))
+        return together(group, lambda: Engine(self.tables, self.optimizers, setup, transport, self.quantiles))
 
     def setup(self, group: Group, device: torch.device) -> Setup:
         """Every rank calls this."""
@@ -86,3 +97,13 @@ class Blueprint:
 
     def _settings_under_plan(self) -> Settings:
         return replace(self.settings, exchange_dtype=self.exchange_dtype or self.plan.exchange_dtype)
+
+
+def _check_dynamic(table: Table, optimizer: OptimizerSpec, plan: TablePlan) -> None:
+    has_copies = any(strip.copies > 1 for strip in plan.layout.strips(table.shape))
+    if has_copies and not (plan.is_for_inference or optimizer.frozen):
+        raise InputError(f"table {table.name!r}: {NO_COPIES}")
+    if optimizer.external:
+        raise InputError(
+            f"table {table.name!r} is dynamic, so the dense kernel cannot run it; plan it as fused"
+        )

@@ -42,6 +42,7 @@ class TablePlan:
     dense_optimizer_only: bool = False
     has_unasked_bands: bool = False
     row_rule: RowRule | None = None
+    is_for_inference: bool = False
 
     @property
     def sharding_type(self) -> str:
@@ -96,6 +97,20 @@ def unasked_bands(table: str) -> InputError:
     return InputError(
         f"table {table!r} is split by columns, which changes what its row-wise optimizer does, and the plan "
         "was made for another optimizer; plan again for this one, or give the table column_splits: true"
+    )
+
+
+def kinds_differ(table: str, is_dynamic: bool) -> InputError:
+    """`is_dynamic` is said of the model's table."""
+    if is_dynamic:
+        return InputError(
+            f"table {table!r} is dynamic in the model, and fixed in the plan; give it dynamic: true in the "
+            "workload, and plan again"
+        )
+    return InputError(
+        f"table {table!r} is fixed in the model, and dynamic in the plan; build the model with "
+        "DynamicEmbeddingBagCollection or DynamicEmbeddingCollection, or plan a fixed table, which "
+        "`coshard profile --rows-per-id` makes"
     )
 
 

@@ -1,5 +1,7 @@
 """Keeps a table's copies equal, where a group of ranks holds a tile and a state dict lists only the first.
 
+A dynamic table's map of ids has such copies too, one for each band of columns.
+
 A rank that may have been written to says so in its next header. All ranks then take the first copy's values,
 before that batch is looked up.
 """
@@ -29,15 +31,16 @@ class Copies:
     def __init__(self, table_store: TableStore) -> None:
         self._store = table_store
         self._group = table_store.transport.group
-        # A table that every rank holds whole is a plain tensor on each, as under stock sharders.
-        self.tables = [table for table in range(len(table_store.tables)) if self._has_unlisted_copies(table)]
+        self.tables = [
+            table for table, kinds in enumerate(table_store.tensors) if self.has_unlisted_copies(kinds[-1])
+        ]
         self._lent: dict[tuple[int, int], Lent] = {}
         self._parameters: dict[int, tuple[Tensor, int]] = {}
         self._written_in_step: set[int] = set()
 
     def watch(self, table: int, weight: Tensor) -> None:
         """Writes through this parameter are passed on too."""
-        if table in self.tables:
+        if self.has_unlisted_copies(self._store.weights(table)):
             self._parameters[table] = weight, writes_to(weight)
 
     def lend(self, table: int, kind: int) -> Spread:
@@ -88,15 +91,16 @@ class Copies:
     def before_update(self) -> None:
         self._written_in_step |= self._written_loans()
 
-    def after_update(self) -> None:
+    def after_change(self) -> None:
+        """For what a step has changed, which it has done in all copies alike."""
         for (table, _), lent in self._lent.items():
             self._store.open_for_writing(table)
             lent.remember()
 
-    def _has_unlisted_copies(self, table: int) -> bool:
-        weights = self._store.weights(table)
-        is_whole_everywhere = [len(block.holders) for block in weights.blocks] == [self._group.size]
-        return weights.has_copies and not is_whole_everywhere
+    def has_unlisted_copies(self, tensor: Spread) -> bool:
+        """One that every rank holds whole is a plain tensor on each, as under stock sharders."""
+        is_whole_everywhere = [len(block.holders) for block in tensor.blocks] == [self._group.size]
+        return (tensor.has_copies or tensor.repeats > 0) and not is_whole_everywhere
 
     def _flags_of_all_ranks(self) -> Signal:
         group = self._group
@@ -113,6 +117,13 @@ class Copies:
 def _from_first_copies(tensors: Iterable[Spread]) -> Iterator[tuple[Spread, Spread]]:
     """For each block that has copies: its first as a source, and the others as a target."""
     for tensor in tensors:
+        if tensor.repeats:
+            once = tensor.without_repeats()
+            yield (
+                replace(once, blocks=[Block(ranges, holders[:1]) for ranges, holders in once.blocks]),
+                tensor,
+            )
+            continue
         for index, (ranges, holders) in enumerate(tensor.blocks):
             if len(holders) > 1:
                 local = {0: tensor.local[index]} if index in tensor.local else {}

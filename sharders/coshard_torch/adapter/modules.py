@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -151,6 +152,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def init_data_parallel(self) -> None:
         """Replicas are equal from the start, and their gradients are summed without DDP."""
 
+    def sharded_parameter_names(self, prefix: str = "") -> Iterator[str]:
+        """DDP leaves these alone. It would broadcast buffers in every step."""
+        return (name for name, _ in chain(self.named_parameters(prefix), self.named_buffers(prefix)))
+
     def register_post_lookup_tracker_fn(self, record_fn: Callable[..., None]) -> None:
         self._record_ids = IdRecorder(record_fn, self.engine)
 
@@ -195,8 +200,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.state_dicts.settle(received)
         received = engine.current(received)
         scale = 1 / engine.group.size if divides_gradients() else 1.0
-        training = Training(scale, self._frozen(), around_update=self.state_dicts.updating)
+        training = Training(scale, self._frozen(), self.state_dicts.updating, inserts=self.training)
         output = PendingOutput(engine, received, training, self._external)
+        if engine.table_store.dynamic:
+            self.state_dicts.copies.after_change()
         if self._record_ids:
             self._record_ids(engine, received.bags, self)
         if self._after_output:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,8 +12,23 @@ from torchrec.optim.fused import EmptyFusedOptimizer
 from coshard.errors import InputError
 from coshard_torch.adapter.aliases import Aliases
 from coshard_torch.adapter.state_dicts import StateDicts
+from coshard_torch.adapter.unsharded import is_whole_in
 from coshard_torch.adapter.watching import Untouched, watch
 from coshard_torch.upstream.torch import mark_as_fused, writes_to
+
+_CLOCK = "id_map.clock"
+
+
+class _MapNames(nn.Module):
+    """Empty buffers, since `shard_modules` insists on the unsharded table's names. The table has the map."""
+
+    def __init__(self, names: Iterable[str], device: torch.device) -> None:
+        super().__init__()
+        for name in names:
+            self.register_buffer(name, torch.empty(0, device=device), persistent=False)
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
 
 
 class TableModule(nn.Module):
@@ -28,7 +44,12 @@ class TableModule(nn.Module):
         self._store = state_dicts.table_store
         self._number = number
         self._views = Aliases()
+        parts = self._store.map_kinds(number)
+        self._kinds = {"weight": 0} | {f"id_map.{name}": kind for name, kind in parts.items()}
+        self._clock = torch.from_numpy(self._store.progress.clocks[number]) if parts else None
         self.weight = nn.Parameter(self._view(), requires_grad)
+        if parts:
+            self.id_map = _MapNames([*parts, "clock"], self._store.transport.device)
         if not self._store.optimizers[number].external:
             mark_as_fused(self.weight, EmptyFusedOptimizer())
         self.follow()
@@ -78,7 +99,10 @@ class TableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self._state_dicts.read(self._number, 0)
+        for name, kind in self._kinds.items():
+            destination[prefix + name] = self._state_dicts.read(self._number, kind)
+        if self._clock is not None:
+            destination[prefix + _CLOCK] = self._clock.detach()
 
     @torch.no_grad()
     def _load_from_state_dict(
@@ -91,9 +115,12 @@ class TableModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = f"{prefix}weight"
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key != own]
-        if own in state_dict:
-            self._state_dicts.write(self._number, 0, state_dict[own])
-        else:
-            missing_keys.append(own)
+        own = [prefix + name for name in (*self._kinds, *([] if self._clock is None else [_CLOCK]))]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
+        if not is_whole_in(state_dict, own):
+            missing_keys += own
+            return
+        for name, kind in self._kinds.items():
+            self._state_dicts.write(self._number, kind, state_dict[prefix + name])
+        if self._clock is not None:
+            self._clock.copy_(state_dict[prefix + _CLOCK])

@@ -15,6 +15,12 @@ from coshard.errors import InputError
 from coshard.workload.model import ExchangeDtype
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan, table_plan_of
+from coshard_torch.adapter.dynamic import (
+    DynamicCollection,
+    DynamicEmbeddingBagCollection,
+    DynamicEmbeddingCollection,
+    dynamic_tables_of,
+)
 from coshard_torch.adapter.first_weights import initialize
 from coshard_torch.adapter.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.adapter.options import fused_options, optimizer_spec, output_dtype
@@ -41,9 +47,9 @@ def sharders(
     seed: int | None = None,
     qcomm_codecs_registry: Mapping[str, Any] | None = None,
 ) -> list[Any]:
-    """Our sharders for bags and sequences, and TorchRec's for the other module types.
+    """Our sharders for bags and sequences, fixed or dynamic, and TorchRec's for the other module types.
 
-    `fused_params` and `qcomm_codecs_registry` are TorchRec's, for our two. `all_reduce="ring"` sums replicas'
+    `fused_params` and `qcomm_codecs_registry` are TorchRec's, for ours. `all_reduce="ring"` sums replicas'
     gradients in a fixed order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and
     defaults to rank 0's `torch.initial_seed()`.
     """
@@ -62,7 +68,7 @@ def sharders(
     seen = SeenWeights()
     ours = [
         kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry, seen)
-        for kind in (BagSharder, SequenceSharder)
+        for kind in (BagSharder, SequenceSharder, DynamicBagSharder, DynamicSequenceSharder)
     ]
     taken = [sharder.module_type for sharder in ours]
     return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in taken)]
@@ -101,7 +107,9 @@ class CollectionSharder(BaseEmbeddingSharder):
         }
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return [sharding_type.value for sharding_type in ShardingType]
+        """TorchRec's planner does not know which tables of a collection are dynamic."""
+        has_copies = not issubclass(self.module_type, DynamicCollection)
+        return [each.value for each in ShardingType if has_copies or each != ShardingType.DATA_PARALLEL]
 
     def shard(
         self,
@@ -135,10 +143,13 @@ class CollectionSharder(BaseEmbeddingSharder):
         seed = group.broadcast_data(torch.initial_seed() if self._seed is None else self._seed)
         path = module_fqn or ""
         if device.type != "meta":
-            initialize(state_dicts, configs, list(self.shardable_parameters(module).values()), path, seed)
+            tables = getattr(module, self.sharded_module_type.tables_attribute)
+            initialize(state_dicts, configs, list(tables.values()), path, seed)
         if blueprint.plan.has_several_paths:
             forbid_lookups(module, path)
-        return self.sharded_module_type(module, configs, engine, state_dicts, blueprint, path)
+        return self.sharded_module_type(module, configs, engine, state_dicts, blueprint, path).train(
+            module.training
+        )
 
     def reshard(self, *_: Any) -> NoReturn:
         """`DistributedModelParallel.reshard` calls this with changes to a stock plan."""
@@ -153,7 +164,9 @@ class CollectionSharder(BaseEmbeddingSharder):
             lacking = "the plan" if differing[0] in weights else "the model"
             raise InputError(f"table {differing[0]!r} is not in {lacking}; plan again for this model")
         weighted = hasattr(module, "is_weighted") and module.is_weighted()
-        tables = [table_of(config, weighted) for config in configs]
+        dynamic = dynamic_tables_of(module)
+        policies = {name: table.policy for name, table in dynamic.items()}
+        tables = [table_of(config, weighted, dynamic=policies.get(config.name)) for config in configs]
         if not isinstance(plan, CollectionPlan):
             stock = {t.name: table_plan_of(plan[t.name], t.shape, world_size) for t in tables}
             plan = CollectionPlan(stock, world_size, get_local_size(world_size))
@@ -174,7 +187,15 @@ class CollectionSharder(BaseEmbeddingSharder):
         if len(output_types) > 1:
             raise InputError("the tables of one collection differ in their output_dtype; give all the same")
         settings = replace(self._settings, codecs=self._codecs(world_size))
-        blueprint = Blueprint(tables, optimizers, plan, settings, self.exchange_dtype, output_types.pop())
+        blueprint = Blueprint(
+            tables=tables,
+            optimizers=optimizers,
+            plan=plan,
+            settings=settings,
+            exchange_dtype=self.exchange_dtype,
+            output_dtype=output_types.pop(),
+            quantiles={name: table.quantiles for name, table in dynamic.items()},
+        )
         return blueprint.checked(world_size)
 
     def _codecs(self, world_size: int) -> Codecs | None:
@@ -191,3 +212,11 @@ class BagSharder(CollectionSharder):
 class SequenceSharder(CollectionSharder):
     sharded_module_type = ShardedSequences
     codecs_key = "SEQUENCE_EMBEDDINGS_ALL_TO_ALL"
+
+
+class DynamicBagSharder(BagSharder):
+    module_type = DynamicEmbeddingBagCollection
+
+
+class DynamicSequenceSharder(SequenceSharder):
+    module_type = DynamicEmbeddingCollection

@@ -48,7 +48,7 @@ class StateDicts:
         if self.table_store.optimizers[table].external:
             return spread.local[0]
         if is_viewable(spread):
-            has_copies = table in self.copies.tables and spread.device.type != "meta"
+            has_copies = self.copies.has_unlisted_copies(spread) and spread.device.type != "meta"
             shown = self.copies.lend(table, kind) if has_copies else self._views[table].of(spread)
             value = to_state_value(shown, self._group)
             return value if self._device_mesh is None else as_dtensor(value, self._device_mesh)
@@ -116,11 +116,12 @@ class StateDicts:
         self.loans.settle()
         yield
         self.loans.refresh_all()
-        self.copies.after_update()
+        self.copies.after_change()
 
     def _as_spread(self, value: Any, target: Spread) -> Spread:
         source = from_state_value(from_dtensor(value, target, self._group), self._group)
-        rows, width = target.shape
+        rows = target.shape[0]
+        width = target.shape[-1]
         if target.per_row and source.shape == (rows,):
             return as_per_row(source, (rows, width), [range(width)])
         if source.shape != target.flat_shape:

@@ -32,6 +32,11 @@ class IdRecorder:
     """`record` is a tracker's `record_lookup`, or a function like it. It gets one bag for each table."""
 
     def __init__(self, record: Callable[..., None], engine: Engine) -> None:
+        if dynamic := [table.name for table in engine.tables if table.dynamic]:
+            raise InputError(
+                f"the delta tracker lists rows, which say nothing in the dynamic table {dynamic[0]!r}; "
+                "use save_checkpoint with incremental=True"
+            )
         self._record = record
         self._keys = [table.feature_names[0] for table in engine.tables]
         tracker: Any = getattr(record, "__self__", None)

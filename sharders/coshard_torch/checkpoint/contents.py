@@ -57,6 +57,10 @@ class Contents:
             self._tensors[own] = SavedTensor(tuple(described.size), described.properties.dtype, chunks)
         return self._tensors[own]
 
+    def add_tensor(self, key: str, tensor: SavedTensor) -> None:
+        self._tensors[key] = tensor
+        self.own_key[key] = key
+
     def shape(self, key: str) -> tuple[int, ...] | None:
         """None for a value that is no tensor."""
         own = self.own_key[key]
@@ -95,8 +99,7 @@ class Contents:
             )
         for key in keys:
             before = parent.tensor(key)
-            self._tensors[key] = replace(before, chunks=[*before.chunks, *changes[key]])
-            self.own_key[key] = key
+            self.add_tensor(key, replace(before, chunks=[*before.chunks, *changes[key]]))
 
     def _archive(self, key: str, corner: torch.Size | None) -> Archive:
         return Archive(self.path, key, self._places[key, corner])

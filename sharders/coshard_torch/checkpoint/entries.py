@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from coshard_torch.adapter.optimizer import LiveState
+from coshard_torch.checkpoint.id_maps import tables_of_maps
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
 from coshard_torch.upstream.torch import tree_map_only
@@ -31,12 +32,13 @@ class Entry:
 
 
 def model_entries(
-    state_dict: dict[str, Any], tables: Container[str], parameters: Container[str]
+    state_dict: dict[str, Any], tables: Collection[str], parameters: Container[str]
 ) -> dict[str, Entry]:
+    owners = tables_of_maps(tables, {MODEL + key for key in state_dict}) | {key: key for key in tables}
     return {
         MODEL + key: Entry(
             value,
-            table=MODEL + key if MODEL + key in tables else None,
+            table=owners.get(MODEL + key),
             commit=partial(state_dict.__setitem__, key),
             is_trained=MODEL + key in tables or key in parameters,
         )

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from coshard_torch.adapter.modules import ShardedCollection
+from coshard_torch.adapter.renewed import reset_renewed_rows
 from coshard_torch.adapter.wrappers import unwrapped, walk
 from coshard_torch.checkpoint.entries import Entry, model_entries, state_entries
 from coshard_torch.checkpoint.model_parts import parameter_names, tables_of
@@ -39,6 +40,8 @@ class Job:
     def entries(self) -> dict[str, Entry]:
         """The model's, and all of its optimizers'."""
         entries = self.entries_of(self.model.state_dict())
+        for optimizer in dict.fromkeys(state.optimizer for state in self.states):
+            reset_renewed_rows(optimizer)
         for state in self.states:
             entries.update(state_entries(state, {}))
         return entries

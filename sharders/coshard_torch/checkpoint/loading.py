@@ -9,17 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from coshard.placement.buckets import in_whole_buckets
 from coshard.placement.ranges import intersect
-from coshard_torch.checkpoint.collisions import is_map
 from coshard_torch.checkpoint.entries import Entry
+from coshard_torch.checkpoint.id_maps import dynamic_keys, is_managed_map
 from coshard_torch.checkpoint.keys import EXTRA_STATE, IN_GROUP, MODEL, OPTIMIZER, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
+from coshard_torch.checkpoint.rehashing import BucketOverflowError, Rehash
 from coshard_torch.checkpoint.saved import Saved
 from coshard_torch.checkpoint.saved_tensor import SavedTensor
 from coshard_torch.state.batches import RowBatch, for_each, ingest
 from coshard_torch.state.mover import Mover
 from coshard_torch.state.sharded_tensors import as_per_row, warn_of_new_bands
 from coshard_torch.state.spread import Spread
+
+# MCH fills all of its rows. At a third of that fill, fewer than one bucket in 10 ** 13 overflows.
+_ROOM_FOR_MCH = 3
 
 
 def not_yet_made(saved: Saved, state: ParameterState) -> dict[str, Any]:
@@ -56,11 +61,15 @@ def _room(saved: Saved, state: ParameterState, name: str) -> Any:
 
 
 class _Fill(NamedTuple):
-    """A live tensor, how many of its rows the checkpoint has, and what reads a batch of them."""
+    """A live tensor, how many of its rows the checkpoint has, and what reads a batch of them.
+
+    With a `rehash`, the saved rows go to other places.
+    """
 
     target: Spread
     rows: int | None
     read_into: Callable[[RowBatch], None]
+    rehash: Rehash | None = None
 
 
 class Loading:
@@ -79,6 +88,9 @@ class Loading:
         self._unstepped: list[str] = []
         self._counts: dict[str, int] = {}
         self._notes: list[str] = []
+        self._rehashes: dict[str, Rehash] = {}
+        for key in (key for key, entry in entries.items() if key == entry.table and key in saved.own_key):
+            self._match_table(key)
         self._refuse_leftovers()
         for key, entry in sorted(entries.items(), key=lambda item: item[0]):
             if key not in saved.own_key:
@@ -94,10 +106,14 @@ class Loading:
 
         def batches() -> Iterator[tuple[_Fill, RowBatch]]:
             # Those that need no other rank come first, so that no rank waits for another to read them.
-            for fill in sorted(self._fills.values(), key=lambda fill: not fill.target.has_few_boxes):
+            in_place = (fill for fill in self._fills.values() if not fill.rehash)
+            for fill in sorted(in_place, key=lambda fill: not fill.target.has_few_boxes):
                 yield from ((fill, batch) for batch in ingest(fill.target, mover, fill.rows))
 
         for_each(batches(), lambda each: each[0].read_into(each[1]))
+        for fill in self._fills.values():
+            if fill.rehash:
+                fill.rehash.fill(fill.target, fill.read_into)
 
     def finish(self) -> None:
         for key in self._unstepped:
@@ -108,6 +124,49 @@ class Loading:
             self._entries[key].commit(result)
         for note in dict.fromkeys(self._notes):
             warnings.warn(f"{self._saved.path}: {note}", stacklevel=4)
+
+    def _match_table(self, key: str) -> None:
+        saved = self._saved
+        parts = dynamic_keys(key, saved.own_key)
+        if bool(parts) != bool(dynamic_keys(key, self._entries)):
+            there, here = ("dynamic", "fixed") if parts else ("fixed", "dynamic")
+            raise saved.refusal(
+                f"{key} is {there} there, and {here} here, so its ids would read other ids' rows; keep it "
+                f"{there}, or name it in skip to start it afresh"
+            )
+        old: Any = saved.shape(key)
+        new = self._tensors[key].shape
+        is_from_mch = key in saved.from_mch and old[1:] == new[1:]
+        if old != new and not is_from_mch:
+            if not (self._grow and old and old[1:] == new[1:] and old[0] < new[0]):
+                hint = "; to add rows or tables, allow growth" if not self._grow else ""
+                raise saved.refusal(f"{key} has the shape {old} there, and {new} here{hint}")
+            if not parts:
+                self._notes.append(f"{key} has grown, and its new rows keep their first values")
+        if parts and (old != new or is_from_mch):
+            self._rehashes[key] = self._checked_rehash(key, parts, is_from_mch)
+
+    def _checked_rehash(self, key: str, parts: Mapping[str, str], is_from_mch: bool) -> Rehash:
+        saved = self._saved
+        target = self._tensors[key]
+        rehash = Rehash(
+            ids=saved.tensor(parts["ids"]),
+            stamps=saved.tensor(parts["stamps"]),
+            expired=int(saved.read(parts["clock"])[1]),
+            is_in_buckets=not is_from_mch,
+            capacity=target.shape[0],
+        )
+        try:
+            rehash.check(target)
+        except BucketOverflowError:
+            (old,) = rehash.ids.shape
+            factor = max(target.shape[0] // old + 1, _ROOM_FOR_MCH if is_from_mch else 1)
+            raise saved.refusal(
+                f"{key} would lose ids, because in {target.shape[0]:,} rows more of them fall into one "
+                f"bucket than it holds; give it {in_whole_buckets(old * factor):,} rows, {factor} times as "
+                "many as were saved"
+            ) from None
+        return rehash
 
     def _refuse_leftovers(self) -> None:
         for key in self._saved.own_key:
@@ -153,10 +212,14 @@ class Loading:
     def _fill(self, key: str, entry: Entry) -> _Fill:
         saved = self._saved
         target = self._tensors[key]
-        if is_map(key):
+        if is_managed_map(key):
             self._refuse_other_parts(key, target)
-        if entry.table is not None and target.shape and saved.shape(key) is not None:
-            return self._fill_of_table(key, entry.table, target)
+        rehash = self._rehashes.get(entry.table or "")
+        if entry.table and key.startswith(MODEL) and key != entry.table:
+            if rehash and key != dynamic_keys(entry.table)["clock"]:
+                return _Fill(target, None, saved.tensor(key).read_into, rehash)
+        elif entry.table and target.shape and saved.shape(key) is not None:
+            return self._fill_of_table(key, entry.table, target)._replace(rehash=rehash)
         if saved.shape(key) != target.shape:
             skipping = "; to leave it as it is, name it in skip" if key.startswith(MODEL) else ""
             raise saved.refusal(
@@ -169,11 +232,6 @@ class Loading:
         weights = self._tensors[table]
         old: Any = saved.shape(table)
         new: Any = weights.shape
-        if old != new:
-            if not (self._grow and old and old[1:] == new[1:] and old[0] < new[0]):
-                hint = "; to add rows or tables, allow growth" if not self._grow else ""
-                raise saved.refusal(f"{table} has the shape {old} there, and {new} here{hint}")
-            self._notes.append(f"{table} has grown, and its new rows keep their first values")
         source = saved.tensor(key)
         old_bands = saved.bands(table)
         if key == table and self._has_state_per_row(table):

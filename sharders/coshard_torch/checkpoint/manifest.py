@@ -43,7 +43,7 @@ class TableRecord(Model):
 
     name: str
     ids: RowRule | None = None
-    tensors: dict[str, TensorRecord] = Field(default={}, description="the weights and the state")
+    tensors: dict[str, TensorRecord] = Field(default={}, description="the weights, the state, and any map")
     bands: list[int] | None = Field(default=None, description="their widths, under a row-wise optimizer")
     updates: int | None = Field(default=None, description="how many our sharders have made")
 

@@ -16,6 +16,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from coshard_torch.adapter.modules import ShardedBags
 from coshard_torch.adapter.wrappers import walk
+from coshard_torch.checkpoint.id_maps import MANAGED_COLLECTION
 from coshard_torch.checkpoint.saved import renamed
 from coshard_torch.upstream.torchrec import stock_output_keys
 
@@ -29,7 +30,9 @@ def output_orders(model: nn.Module) -> dict[str, list[str]]:
 
 def keep_orders(model: nn.Module, saved: Mapping[str, Sequence[str]]) -> None:
     """From now on, each collection gives the keys that it shares with the checkpoint in the saved order."""
-    saved = renamed(saved, output_orders(model))
+    # A dynamic collection may have taken the place of a managed one, which had its tables a level down.
+    moved_up = {path.removesuffix(MANAGED_COLLECTION).removesuffix("."): keys for path, keys in saved.items()}
+    saved = renamed({**moved_up, **saved}, output_orders(model))
     for path, module, keys in _collections(model):
         if path in saved and _with_new_last(saved[path], keys) != getattr(module, _KEPT, keys):
             if not hasattr(module, _KEPT):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from coshard_torch.adapter.modules import ShardedCollection
 from coshard_torch.adapter.row_rules import row_rules_of
+from coshard_torch.checkpoint.id_maps import dynamic_keys
 from coshard_torch.checkpoint.job import Job
 from coshard_torch.checkpoint.keys import table_of_state
 from coshard_torch.checkpoint.manifest import OptimizerRecord, TableRecord, TensorRecord
@@ -29,6 +30,8 @@ def table_records(job: Job, tensors: Mapping[str, Spread]) -> dict[str, TableRec
         if key in tensors:
             own = {each: _tensor_record(tensors[each]) for each in (key, *states[key])}
             has_bands = any(len(each.shape) == 1 for each in own.values())
+            by_row = [each for name, each in dynamic_keys(key, tensors).items() if name != "clock"]
+            own |= {each: _tensor_record(tensors[each]) for each in by_row}
             records[key] = TableRecord(
                 name=table.name,
                 ids=rules[table.collection].get(table.name),

@@ -18,9 +18,9 @@ from coshard.workload.log_schema import KEEP_ROWS, RowRule
 from coshard_torch.adapter.modules import ShardedCollection
 from coshard_torch.adapter.row_rules import inherit_row_rule, stated_row_rules
 from coshard_torch.checkpoint import background, folder
-from coshard_torch.checkpoint.collisions import map_keys
 from coshard_torch.checkpoint.entries import Entry, state_entries
 from coshard_torch.checkpoint.failures import on_all_ranks
+from coshard_torch.checkpoint.id_maps import dynamic_keys, map_keys
 from coshard_torch.checkpoint.integrity import check_files
 from coshard_torch.checkpoint.job import Job, group_of, job_of
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, matching_tables
@@ -73,7 +73,8 @@ def load_checkpoint(
     """Loads the newest checkpoint in `directory`, or the one that it is. None if there is none yet.
 
     The plan and the world size need not be those that saved it, and it may be a plain
-    `torch.distributed.checkpoint` folder. With `grow`, the model may have more rows and more tables.
+    `torch.distributed.checkpoint` folder. With `grow`, the model may have more rows and more tables,
+    and a dynamic table keeps all of its ids. One under TorchRec's MCH loads into a dynamic one of its name.
     A checkpoint that is damaged or does not suit the model is refused before anything is changed.
     Each `KeyedTensor` keeps the order of keys that it had when it was saved, unless `keep_output_order` is
     off. With `required`, it is an error if nothing has been saved.
@@ -167,6 +168,7 @@ def _chosen(
     states = [] if choice.weights_only else job.states
     saved.take_own_buffers(job.group.rank, job.group.size)
     saved.take_names(entries, states)
+    saved.take_mch_tables({key: table for key, table in job.tables.items() if dynamic_keys(key, entries)})
     table_names = {key: table.name for key, table in job.tables.items()}
     saved.leave_out(keys_to_skip(choice.skip, [*entries, *saved.own_key], table_names))
     entries = {key: entry for key, entry in entries.items() if key not in saved.left_out}
@@ -208,7 +210,8 @@ def _row_rules(saved: Saved, job: Job, entries: Mapping[str, Entry]) -> dict[str
             continue
         value = entries[key].value
         rows = (value.shape if isinstance(value, Spread) else shape_and_type(value)[0])[0]
-        new = rules[key] = stated[table.collection].get(table.name) or old.model_copy(update={"rows": rows})
+        unstated = old.model_copy(update={"rows": None if dynamic_keys(key, entries) else rows})
+        new = rules[key] = stated[table.collection].get(table.name) or unstated
         if change := old.change_to(new):
             raise saved.refusal(
                 f"ids of table {table.name!r} would read other ids' rows, for {change}; {KEEP_ROWS}"

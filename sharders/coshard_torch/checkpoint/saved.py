@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from coshard_torch.checkpoint.collisions import map_keys
 from coshard_torch.checkpoint.contents import Contents
 from coshard_torch.checkpoint.guessing import dense_state_name, without_wrappers
+from coshard_torch.checkpoint.id_maps import MANAGED_COLLECTION, MCH_PARTS, dynamic_keys, map_keys, map_of_mch
 from coshard_torch.checkpoint.keys import MODEL, OPTIMIZER, rank_key, split_state_key, state_key
 from coshard_torch.checkpoint.manifest import OptimizerRecord
 from coshard_torch.checkpoint.model_parts import LiveTable
@@ -30,6 +30,7 @@ class Saved(Contents):
             parameter, name = split_state_key(key)
             self._states.setdefault(parameter, {})[name] = self.own_key.pop(key)
         self.left_out: set[str] = set()
+        self.from_mch: set[str] = set()
         self.has_optimizer_state = bool(self._states)
 
     def take_own_buffers(self, rank: int, world_size: int) -> None:
@@ -53,7 +54,26 @@ class Saved(Contents):
         self._states = renamed(self._states, parameters)
         self.optimizers = renamed(self.optimizers, parameters)
 
-    def keep_tables(self, wanted: Mapping[str, LiveTable], model_keys: Collection[str]) -> None:
+    def take_mch_tables(self, dynamic: Mapping[str, LiveTable]) -> None:
+        """Shows a table under TorchRec's MCH as the model's dynamic one of that name, which it lacks."""
+        for key, table in dynamic.items():
+            if key in self.own_key or (source := self._mch_table_for(key, table.name)) is None:
+                continue
+            saved_map = map_keys(source, self.own_key)
+            sorted_ids, rows_of_ids = (self.tensor(saved_map[name]) for name in MCH_PARTS)
+            parts = map_of_mch(sorted_ids, rows_of_ids, self.tensor(source).shape[0])
+            for name, map_key in dynamic_keys(key).items():
+                self.add_tensor(map_key, parts[name])
+            for map_key in saved_map.values():
+                del self.own_key[map_key]
+            self.own_key[key] = self.own_key.pop(source)
+            self.tables[key] = self.tables.pop(source).model_copy(update={"ids": None})
+            moved = {source.removeprefix(MODEL): key.removeprefix(MODEL)}
+            self._states = {moved.get(name, name): each for name, each in self._states.items()}
+            self.optimizers = {moved.get(name, name): each for name, each in self.optimizers.items()}
+            self.from_mch.add(key)
+
+    def keep_tables(self, wanted: Mapping[str, LiveTable], model_keys: Mapping[str, object]) -> None:
         """Forgets all but these tables and their maps. One under another path is found by its name."""
         sources = {key: self._source_of(key, table.name) for key, table in wanted.items()}
         own_key = {key: own for key, own in self.own_key.items() if not key.startswith(MODEL)}
@@ -63,8 +83,8 @@ class Saved(Contents):
             live_map = map_keys(key, model_keys)
             if saved_map.keys() != live_map.keys():
                 raise self.refusal(
-                    f"table {wanted[key].name!r} does not have the same managed collision there and here, so "
-                    "its ids would read other ids' rows; give it the same module"
+                    f"table {wanted[key].name!r} does not have the same kind of map from ids to rows there "
+                    "and here, so its ids would read other ids' rows; give it the same module"
                 )
             own_key |= {live_map[name]: self.own_key[each] for name, each in saved_map.items()}
         self.own_key = own_key
@@ -93,6 +113,12 @@ class Saved(Contents):
     def bands(self, weights: str) -> list[range]:
         tensor = self.tensor(weights)
         return bands_between((each.box[1].start for each in tensor.chunks if not each.ids), tensor.shape[1])
+
+    def _mch_table_for(self, key: str, name: str) -> str | None:
+        named = [each for each, table in self.tables.items() if table.name == name]
+        managed = [each for each in named if set(MCH_PARTS) <= map_keys(each, self.own_key).keys()]
+        in_place = [each for each in managed if each.replace(f"{MANAGED_COLLECTION}.", "") == key]
+        return (in_place or managed)[0] if len(in_place or managed) == 1 else None
 
     def _source_of(self, key: str, name: str) -> str:
         same = (

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coshard.arrays import Ints
 from coshard.placement.ranges import intersect
-from coshard.schedule.transfers import slabs
+from coshard.schedule.transfers import BATCH_BYTES, slabs
 from coshard_torch.checkpoint.archives import Archive
 from coshard_torch.state.batches import RowBatch
 from coshard_torch.state.memory import empty_on_host
@@ -51,7 +51,7 @@ class SavedTensor:
     def whole(self) -> Tensor:
         return self.read(tuple(map(range, self.shape)))
 
-    def in_slabs(self, batch_bytes: int) -> Iterator[tuple[int, Tensor]]:
+    def in_slabs(self, batch_bytes: int = BATCH_BYTES) -> Iterator[tuple[int, Tensor]]:
         """Runs of whole rows, each after the number of its first."""
         if not self.shape:
             yield 0, self.whole()

@@ -189,7 +189,9 @@ def _as_increment(save: Save, job: Job) -> Save:
         return save
     marks = marks_on_all_ranks({key: job.tables[key] for key in tables}, parent, group)
     marked = {
-        key: MarkedRows(save.tensors[key], marks[table]) for table in marks for key in records[table].tensors
+        key: MarkedRows(save.tensors[key].without_repeats(), marks[table])
+        for table in marks
+        for key in records[table].tensors
     }
     inherited = [key for table in tables for key in records[table].tensors]
     link = {"parent": Parent(name=name, id=parent.id), "inherited": inherited}

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from coshard.errors import InputError
 from coshard.files.schema import suggest
-from coshard_torch.checkpoint.collisions import map_keys
 from coshard_torch.checkpoint.guessing import without_wrappers
+from coshard_torch.checkpoint.id_maps import map_keys
 from coshard_torch.checkpoint.keys import MODEL
 
 
@@ -24,7 +24,8 @@ def keys_to_skip(patterns: Sequence[str], keys: Iterable[str], tables: Mapping[s
         matches = {
             key for key, name in names.items() if fnmatchcase(name, bare) or fnmatchcase(name, f"{bare}.*")
         }
-        matches |= {key for key, name in tables.items() if fnmatchcase(name, pattern)}
+        for table in (key for key, name in tables.items() if fnmatchcase(name, pattern)):
+            matches |= {table, *map_keys(table, names).values()}
         if not matches:
             raise InputError(
                 f"skip has {pattern!r}, which is in neither the model nor the checkpoint; "

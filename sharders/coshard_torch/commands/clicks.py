@@ -8,10 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from coshard.arrays import Floats, Ints, starts_of
-from coshard.profile.hashing import mix
+from coshard.arrays import Floats, Hashes, Ints, mix, starts_of
 from coshard.profile.samples import Samples
-from coshard.workload.access import by_frequency
+from coshard.workload.access import Access, by_frequency
+from coshard.workload.dynamic import SAFE_FILL
 from coshard.workload.table import Table
 
 _DENSE_FEATURES = 13
@@ -67,21 +67,41 @@ class GeneratedClicks:
                 lengths.append((mean + self._uniform(stream + "/lengths", numbers)).astype(np.int64))
                 sample = np.repeat(np.arange(count), lengths[-1])
                 place = np.arange(len(sample)) - starts_of(lengths[-1])[sample]
-                ids.append(_rows(table, self._uniform(stream, numbers[sample] * (int(mean) + 1) + place)))
+                ids.append(self._ids(table, stream, numbers[sample] * (int(mean) + 1) + place))
                 effects = 2 * self._uniform(table.name + "/effects", ids[-1]) - 1
                 from_ids += np.bincount(sample, effects, count) / np.sqrt(np.maximum(lengths[-1], 1))
         logits = _SIGNAL * (2 * from_dense + 3**0.5 * from_ids / len(ids) ** 0.5) / 2**0.5
         labels = self._uniform("labels", numbers) < 1 / (1 + np.exp(-logits))
         return Samples(dense.astype(np.float32), labels.astype(np.float32), ids, lengths)
 
+    def _ids(self, table: Table, stream: str, counters: Ints) -> Ints:
+        """A dynamic table gets any int64: from a vocabulary that fits it, or else one that never recurs."""
+        draws = self._uniform(stream, counters)
+        if not table.dynamic:
+            return _rows(table.access, table.num_embeddings, draws)
+        known = _rows(table.access, _vocabulary_size(table), draws)
+        is_new = self._uniform(stream + "/new", counters) < table.dynamic.new_ids
+        fresh = self._bits(stream + "/fresh", counters)
+        return np.where(is_new, fresh, mix(known.astype(np.uint64))).view(np.int64)
+
     def _uniform(self, stream: str, counters: Ints) -> Floats:
+        return (self._bits(stream, counters) >> np.uint64(11)) * 2.0**-53
+
+    def _bits(self, stream: str, counters: Ints) -> Hashes:
         key = np.uint64(zlib.crc32(f"{self._seed}/{stream}".encode()))
-        return (mix(mix(counters.astype(np.uint64)) + key) >> np.uint64(11)) * 2.0**-53
+        return mix(mix(counters.astype(np.uint64)) + key)
 
 
-def _rows(table: Table, draws: Floats) -> Ints:
-    access = table.access
-    rows = table.num_embeddings
+def vocabulary_of(table: Table) -> Ints:
+    """The ids that recur in a dynamic table's generated clicks."""
+    return mix(np.arange(_vocabulary_size(table), dtype=np.uint64)).view(np.int64)
+
+
+def _vocabulary_size(table: Table) -> int:
+    return int(table.num_embeddings * SAFE_FILL) if table.dynamic else 0
+
+
+def _rows(access: Access | None, rows: int, draws: Floats) -> Ints:
     scattered = access is not None and not access.sorted_by_frequency
     steps = by_frequency(access, rows)
     mass = np.append(0, np.cumsum(steps.chance * np.diff(steps.edges)))

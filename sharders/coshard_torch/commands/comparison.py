@@ -15,7 +15,10 @@ from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
 from coshard.workload.table import Table
+from coshard_torch.adapter.dynamic import DynamicCollection
 from coshard_torch.adapter.modules import ShardedCollection
+from coshard_torch.adapter.renewed import forget_renewed_rows
+from coshard_torch.adapter.unsharded import UnshardedTable
 from coshard_torch.comm.group import Group
 from coshard_torch.commands.clicks import GeneratedClicks
 from coshard_torch.commands.model import EPS, Embeddings, shard, take_step, unfused_optimizers
@@ -57,6 +60,9 @@ class ReferenceOptimizer:
     @torch.no_grad()
     def step(self, rows_read: Tensor) -> None:
         self._steps += 1
+        if (renewed := forget_renewed_rows(self._weight)) is not None:
+            self._first[renewed] = 0
+            self._second[renewed] = 0
         assert self._weight.grad is not None
         change = self._weight.grad[rows_read].float()
         self._weight.grad = None
@@ -85,6 +91,10 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
     tables = list(plan.tables.values())
     reference = Embeddings(tables, torch.device("cpu"))
     unsharded = copy.deepcopy(reference)
+    for collection in reference.children():
+        if isinstance(collection, DynamicCollection):
+            collection.is_reference = True
+    dynamic = {each.described.name: each for each in reference.modules() if isinstance(each, UnshardedTable)}
     sharded = shard(unsharded, unsharded, plan, group, _LEARNING_RATE, **options)
     if plan.runner.is_stock:
         # Stock sharders draw new weights for tables that are on the CPU.
@@ -115,8 +125,8 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
         errors[:, 0] = errors[:, 0].maximum(torch.tensor([_error(*pair) for pair in pairs]))
         ids = iter(everything.ids)
         for table in tables:
-            read = np.unique(np.concatenate([next(ids) for _ in table.pooling_factors]))
-            optimizers[table.name].step(torch.from_numpy(read))
+            read = torch.from_numpy(np.unique(np.concatenate([next(ids) for _ in table.pooling_factors])))
+            optimizers[table.name].step(dynamic[table.name].find(read)[1] if table.dynamic else read)
 
     held = dict(_stored_weights(sharded, group))
     for number, table in enumerate(reference.tables):

@@ -20,6 +20,7 @@ from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
 from coshard.workload.log_schema import KEEP_ROWS, RowRule
 from coshard_torch.adapter.row_rules import state_row_rules
+from coshard_torch.adapter.statistics import dynamic_stats
 from coshard_torch.checkpoint import folder
 from coshard_torch.checkpoint.restoring import load_checkpoint
 from coshard_torch.checkpoint.saving import diverged, save_checkpoint
@@ -110,14 +111,17 @@ class Trainer:
                 )
             if is_last or (schedule.checkpoint and self._step % schedule.checkpoint_every == 0):
                 self._save_unless_diverged()
-        held_out = self._held_out()
+        in_training = dynamic_stats(self.model, reset=True)
+        results = [self._held_out()]
+        for name, stats in dynamic_stats(self.model).items():
+            results.append(f"{name}: {in_training[name]}, and {stats.miss_share:.2%} of the held-out ones")
         self._finish_save()
         if not reported:
-            return [f"already trained to step {self._step}", held_out]
+            return [f"already trained to step {self._step}", *results]
         return [
             f"trained to step {self._step} on {self._group.size} × {self._group.device.type}: "
             f"loss {reported[0]:.4f} -> {reported[-1]:.4f}, {rate:,.0f} samples/s (measured)",
-            held_out,
+            *results,
         ]
 
     def _resume(self) -> None:

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from coshard.calibration.fit import Timing, fit_link
 from coshard.cost.traffic import ring_bytes
+from coshard.placement.buckets import BUCKET_ROWS
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link
 from coshard.workload.table import Table
 from coshard_torch.comm.devices import available_host_memory
 from coshard_torch.comm.group import Group
-from coshard_torch.commands.clicks import GeneratedClicks
+from coshard_torch.commands.clicks import GeneratedClicks, vocabulary_of
 from coshard_torch.diagnostics.start_up import checked_backend
 from coshard_torch.primitives.data import Batch, Vectors
 from coshard_torch.step.autograd import PendingOutput
@@ -33,6 +34,8 @@ from coshard_torch.transport.choice import transport_for
 _REPEATS = 5
 _MESSAGE_VALUES = (2**18, 2**20, 2**22)
 _BATCHES = 3
+# Half serve the two timings of the stores, and the others those of the step and of routing.
+_BATCHES_FOR_NEW_IDS = 4 * (1 + _REPEATS)
 _STEADY_MS = 100
 
 
@@ -102,8 +105,12 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     for store in engine.table_store.stores:
         for stack in store.shape.stacks:
             store.matrices(stack)[0].fill_(0.01)
+    _fill_maps(engine)
     shape = BatchShape(tuple(range(len(tables))), (size,) * len(tables))
-    batches = cycle([generated_batch(tables, size, number, group) for number in range(_BATCHES)])
+    dynamic = frozenset(engine.table_store.dynamic)
+    # An id is new only once, so no batch for a dynamic table can be used twice.
+    count = _BATCHES_FOR_NEW_IDS if dynamic else _BATCHES
+    batches = cycle([generated_batch(tables, size, number, group) for number in range(count)])
 
     def route() -> ReceivedIds:
         return engine.send_counts(next(batches), shape).wait_for_counts().wait_for_ids()
@@ -112,7 +119,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         output = PendingOutput(engine, route(), Training(1 / group.size), {}).wait()
         output.backward(output.detach())
 
-    routed = [route() for _ in range(_BATCHES)]
+    routed = [route() for _ in range(count // 2 if dynamic else count)]
     steps = [(each.bags, each.asked.shaped.vector_layout(each.counts)) for each in routed]
     arena = torch.zeros(max(layout.host.arena_size for _, layout in steps), device=group.device)
     vectors = Vectors(arena, arena.new_zeros(max(layout.host.output_size for _, layout in steps)))
@@ -120,7 +127,9 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     small_step = Step(lr=1e-6, number=1, scale=1.0)
 
     def stores_alone(updates: bool) -> None:
-        bags, layout = next(turns)
+        asked, layout = next(turns)
+        bags = engine.table_store.resolve(asked, inserting=dynamic)
+        engine.table_store.count_step(frozenset())
         for store in engine.table_store.stores:
             memo = store.look_up(bags, layout.replies, vectors, small_step if updates else None)
             if updates and isinstance(store, FlatStore) and store.sums_gradients:
@@ -138,6 +147,24 @@ def measure_step(plan: Plan, group: Group) -> Timing:
         slowest_rank_ms(lambda: stores_alone(True), group) - lookup,
         whole,
     )
+
+
+def _fill_maps(engine: Engine) -> None:
+    """As in a job that has run for long: every row is held, and each generated id that recurs has one."""
+    store = engine.table_store
+    for each in store.stores:
+        if each.id_maps:
+            stamps = each.id_maps.id_map.stamps
+            stamps.copy_(torch.arange(len(stamps), device=stamps.device) % BUCKET_ROWS + 1)
+    store.progress.clocks[:, 0] = BUCKET_ROWS
+    if store.dynamic:
+        known = [vocabulary_of(table)[engine.group.rank :: engine.group.size] for table in engine.tables]
+        ids = torch.from_numpy(np.concatenate(known)).to(engine.device)
+        batch = Batch(ids, ids.new_tensor([len(each) for each in known]))
+        shape = BatchShape(tuple(range(len(known))), (1,) * len(known))
+        received = engine.send_counts(batch, shape).wait_for_counts().wait_for_ids()
+        store.resolve(received.bags, inserting=frozenset(store.dynamic))
+        store.count_step(frozenset())
 
 
 def generated_batch(tables: Sequence[Table], size: int, number: int, group: Group) -> Batch:

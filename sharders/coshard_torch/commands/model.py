@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from coshard.errors import InputError
 from coshard.plan.model import Plan
 from coshard.profile.samples import Samples
 from coshard.workload.table import Table
+from coshard_torch.adapter.dynamic import DynamicEmbeddingBagCollection, DynamicEmbeddingCollection
 from coshard_torch.adapter.sharder import sharders
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
@@ -222,17 +224,24 @@ def _collection(tables: list[Table], device: torch.device) -> nn.Module:
             "feature_names": list(table.feature_names),
         }
 
+    dynamic = {table.name: table.dynamic.policy for table in tables if table.dynamic}
     made: nn.Module
     if tables[0].pooled:
         configs = [
             torchrec.EmbeddingBagConfig(pooling=torchrec.PoolingType[t.pooling.upper()], **common(t))
             for t in tables
         ]
-        made = torchrec.EmbeddingBagCollection(configs, is_weighted=tables[0].weighted, device=device)
-    else:
-        made = torchrec.EmbeddingCollection(
-            [torchrec.EmbeddingConfig(**common(t)) for t in tables], device=device
+        kind = (
+            partial(DynamicEmbeddingBagCollection, dynamic=dynamic)
+            if dynamic
+            else torchrec.EmbeddingBagCollection
         )
+        made = kind(configs, is_weighted=tables[0].weighted, device=device)
+    else:
+        kind = (
+            partial(DynamicEmbeddingCollection, dynamic=dynamic) if dynamic else torchrec.EmbeddingCollection
+        )
+        made = kind([torchrec.EmbeddingConfig(**common(table)) for table in tables], device=device)
     return made
 
 

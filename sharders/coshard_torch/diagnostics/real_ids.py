@@ -11,9 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from coshard.arrays import Ints
+from coshard.arrays import Ints, mix
+from coshard.placement.buckets import BUCKET_ROWS
 from coshard.placement.layout import Layout, Tile
 from coshard.placement.ranges import indices_at
+from coshard.schedule.id_map import buckets_of
 from coshard.schedule.routing import build_routing
 from coshard.workload.table import Table
 from coshard_torch.comm.alone import Alone
@@ -28,13 +30,16 @@ from coshard_torch.transport.transport import Transport
 # Where the wire's integers, float32 and int32 run out.
 _EDGES = [2**8, 2**15, 2**24, 2**31, 2**32]
 _RANDOM_IDS = 200
+_RAW_IDS = np.unique(
+    [-(2**63), -1, 0, 2**63 - 1, *mix(np.arange(_RANDOM_IDS, dtype=np.uint64)).view(np.int64)]
+)
 
 
 def misrouted(table: Table, layout: Layout, backend: Backend, device: torch.device) -> tuple[int, int]:
     """How many ids did not reach their own row in every band of columns, and how many were tried."""
     table = table.model_copy(update={"pooling_factors": (1.0,)})
     layout = OnOneRank(layout.regions, layout.exchange)
-    ids = _ids_to_try(table.num_embeddings, layout.tiles(table.shape))
+    ids = _RAW_IDS if table.dynamic else _ids_to_try(table.num_embeddings, layout.tiles(table.shape))
     routing = build_routing([table], [layout], [None], rank=0, world_size=1, local_world_size=1)
     context = StepContext(
         [table], [OptimizerSpec()], routing, Transport(Alone(device), device), Settings(), backend
@@ -48,7 +53,11 @@ def misrouted(table: Table, layout: Layout, backend: Backend, device: torch.devi
     for held, tile, rows in zip(
         store.held, store.tiles, np.split(bags.rows.cpu().numpy(), bags.id_edges[1:-1]), strict=True
     ):
-        reached = _ids_of_rows(held.tile, rows - tile["first_row"])
+        if table.dynamic:
+            home = buckets_of(rows, table.num_embeddings // BUCKET_ROWS) * BUCKET_ROWS
+            reached = rows[(home >= held.tile.rows[0].start) & (home < held.tile.rows[0].stop)]
+        else:
+            reached = _ids_of_rows(held.tile, rows - tile["first_row"])
         columns_reached[np.searchsorted(ids, reached[np.isin(reached, ids)])] += tile["width"]
     return int(np.count_nonzero(columns_reached != table.embedding_dim)), len(ids)
 

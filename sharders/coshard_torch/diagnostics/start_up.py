@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from coshard.errors import InputError
+from coshard.workload.dynamic import DynamicUse
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
@@ -33,11 +34,10 @@ def checked_backend(
     faults = []
     if backend is not REFERENCE:
         widths = sorted({table.embedding_dim for table in tables})
-        kinds = {(t.pooling, t.data_type, spec.name): t for t, spec in zip(tables, optimizers, strict=True)}
-        faults = [
-            _fault(backend, device, pooling, data_type, table.weighted, name, (widths[0], widths[-1]))
-            for (pooling, data_type, name), table in kinds.items()
-        ]
+        kinds = dict.fromkeys(
+            (_kind_of(table), spec.name) for table, spec in zip(tables, optimizers, strict=True)
+        )
+        faults = [_fault(backend, device, kind, name, (widths[0], widths[-1])) for kind, name in kinds]
     reports = group.all_gather_data([backend.name, next(filter(None, faults), None)])
     for rank, (name, fault) in enumerate(reports):
         if fault or name != backend.name:
@@ -54,18 +54,21 @@ def checked_backend(
     return backend
 
 
+def _kind_of(table: Table) -> Table:
+    """Without what only changes the amount of work."""
+    kind = table.model_dump(include={"pooling", "data_type", "weighted"})
+    dynamic = table.dynamic and DynamicUse(eviction=table.dynamic.eviction, admit_probability=0.8)
+    return Table(name="t", dynamic=dynamic, num_embeddings=1, embedding_dim=1, **kind)
+
+
 @cache
 def _fault(
     backend: Backend,
     device: torch.device,
-    pooling: str,
-    data_type: str,
-    weighted: bool,
+    table: Table,
     optimizer: str,
     widths: tuple[int, int],
 ) -> str | None:
-    kind = {"pooling": pooling, "data_type": data_type, "weighted": weighted}
-    table = Table.model_validate({"name": "t", "num_embeddings": 1, "embedding_dim": 1} | kind)
     spec = OptimizerSpec(optimizer, lr=0.1, eps=1e-3)  # type: ignore[arg-type]
     try:
         return first_difference(case_like(table, spec, widths), backend, device)

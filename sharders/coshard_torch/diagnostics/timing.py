@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from coshard.schedule.wire import RAW_ID_BYTES
+from coshard.workload.dynamic import MAP_BYTES
 from coshard_torch.diagnostics.trial import Call
 from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Storage
 
@@ -67,7 +69,11 @@ def _least_bytes(call: Call) -> int:
         return _piece_bytes(others[1])
     if call.name == "mark":
         return int(others[0].nbytes + len(others[0]))
+    if call.name == "resolve":
+        return int(len(others[1]) * (2 * RAW_ID_BYTES + MAP_BYTES))
     state = first.momenta.nbytes + first.squares.nbytes
+    if call.name == "renew":
+        return int((first.weights.nbytes + state) * int(others[-1].is_new.sum()) / first.shape.rows)
     if call.name == "apply":
         return int(others[0].nbytes + 2 * (first.weights.nbytes + state))
     read = sum(_values_read(first, others[0])) / first.shape.values

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from coshard.placement.layout import Layout, Strip, TableShape
 from coshard.schedule.header import Tally
+from coshard.schedule.id_map import HALVING_STEPS
+from coshard.schedule.stores import StoreShape
 from coshard.workload.table import Table
 from coshard_torch.comm.alone import Alone
 from coshard_torch.primitives.backend import REFERENCE, Backend
-from coshard_torch.primitives.data import Batch, Vectors
+from coshard_torch.primitives.data import Bags, Batch, IdMap, Vectors
+from coshard_torch.primitives.tables import matrix_of
 from coshard_torch.step.context import BatchShape, Settings
 from coshard_torch.step.engine import Engine, Setup
 from coshard_torch.step.vectors import Training
@@ -27,6 +30,8 @@ PRIMITIVES = [field.name for field in fields(Backend) if field.name != "name"]
 _CPU = torch.device("cpu")
 # Sums in another order differ in their last bits, and that can tip an fp16 value to its neighbour.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3}
+# The counts are halved between a dynamic trial's two steps.
+_CLOCK = (HALVING_STEPS - 2, HALVING_STEPS - 30)
 
 
 class OnOneRank(Layout):
@@ -97,21 +102,51 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
     for store in stores:
         store.storage.weights.copy_(torch.rand(store.shape.values, **random) - 0.5)
         store.start_marks(device)
+        if store.id_maps:
+            _crowd(store.id_maps.id_map, store.shape)
+    engine.table_store.progress.clocks[:] = _CLOCK
     batch = Batch(*(None if each is None else each.to(device) for each in case.batch))  # type: ignore[arg-type]
     received = engine.send_counts(batch, case.shape).wait_for_counts().wait_for_ids()
+    if engine.table_store.dynamic:
+        engine.table_store.resolve(_half_of(received.bags), inserting=frozenset(engine.table_store.dynamic))
+        engine.table_store.count_step(frozenset())
     exchange = engine.look_up(received, Training(gradient_scale=0.5))
     exchange.start_backward((torch.rand(exchange.finish_forward().numel(), **random) - 0.5).to(device))
     exchange.finish_backward()
     # One rank has no replicas, so their two primitives are given the same gradients by hand.
     gradients: Vectors = next(call for call in calls if call.name == "update").arguments[3]
+    bags = engine.table_store.resolve(received.bags, inserting=None)
     for store in stores:
         sums = gradients.arena.new_zeros(store.shape.values)
         reads = (torch.arange(store.shape.rows * case.optimizer.needs_rows_read) % 3).float().to(device)
         store.sum_gradients(
-            received.bags, received.asked.shaped.vector_layout(received.counts).replies, gradients, sums
+            bags, received.asked.shaped.vector_layout(received.counts).replies, gradients, sums
         )
         store.apply(sums, reads, Step(case.optimizer.lr, number=2, scale=0.5))
     return calls
+
+
+def _half_of(bags: Bags) -> Bags:
+    """Each reply's first half, twice. After a step on these, the next finds some ids and misses others."""
+    counts = np.diff(bags.id_edges)
+    starts = np.repeat(bags.id_edges[:-1], counts)
+    positions = starts + (np.arange(len(starts)) - starts) % np.repeat(-(-counts // 2), counts)
+    return bags._replace(rows=bags.rows[torch.from_numpy(positions).to(bags.rows.device)])
+
+
+def _crowd(id_map: IdMap, shape: StoreShape) -> None:
+    """Most rows get ids that no batch has, with many equal stamps and counts. The others are not held."""
+    random: dict[str, Any] = {
+        "size": (len(id_map.ids),),
+        "generator": torch.Generator().manual_seed(0),
+        "device": _CPU,
+    }
+    id_map.ids.copy_(torch.randint(-(2**62), 2**62, **random))
+    id_map.stamps.copy_(torch.randint(_CLOCK[1], _CLOCK[0] + 1, **random))
+    id_map.counts.copy_(torch.randint(1, 9, **random))
+    for stop in (shape.tiles["first_row"] + shape.tiles["rows"]).tolist():
+        for each in id_map:
+            each[stop - shape.key.spare_rows : stop] = 0
 
 
 def first_line(error: Exception) -> str:
@@ -155,6 +190,15 @@ def _made_by(name: str, arguments: tuple[Any, ...], returned: Any) -> Iterator[T
         yield from (returned.offsets, *map(torch.tensor, counts))
     elif name == "unpack":
         yield from (each for each in returned if isinstance(each, Tensor))
+    elif name == "resolve":
+        yield from (*arguments[0], *returned, arguments[-1])
+    elif name == "renew":
+        storage, _, _, _, resolved = arguments
+        rows = resolved.rows.cpu()[resolved.is_new.cpu()]
+        for stack in storage.shape.stacks:
+            own = rows[(rows >= stack.rows.start) & (rows < stack.rows.stop)] - stack.rows.start
+            for flat in (each for each in storage if isinstance(each, Tensor) and len(each)):
+                yield matrix_of(flat.cpu(), stack, per_row=len(flat) < len(storage.weights))[own]
     elif name in ("update", "apply"):
         yield from (each for each in arguments[0] if isinstance(each, Tensor))
     elif name == "look_up":

@@ -19,6 +19,7 @@ from coshard.files.schema import validate
 from coshard.targets import NATIVE, TORCHREC
 from coshard.workload.model import Workload
 from coshard.workload.table import Optimizer, Table, TargetName
+from coshard_torch.adapter.dynamic import USE_OUR_SHARDERS, dynamic_tables_of
 from coshard_torch.adapter.options import fused_options, needs_whole_rows, planned_optimizer
 from coshard_torch.adapter.sharder import CollectionSharder, sharders
 from coshard_torch.adapter.tables import table_of
@@ -88,10 +89,20 @@ def find_collections(model: nn.Module, given: Sequence[Any]) -> list[Collection]
 def collections_to_shard(model: nn.Module, given: Sequence[Any]) -> list[Collection]:
     """As `find_collections`, for a model that is about to be sharded, and so must have no tied table."""
     collections = find_collections(model, given)
+    _refuse_unsharded_dynamic_tables(model, {each.module for each in collections if each.is_ours})
     refuse_ties(model, {collection.module: collection.weights for collection in collections})
     parents = dict.fromkeys(model.modules())
     uses = Counter(child for parent in parents for child in children_of(parent).values())
     return [replace(each, has_several_paths=uses[each.module] > 1) for each in collections]
+
+
+def _refuse_unsharded_dynamic_tables(model: nn.Module, ours: Container[nn.Module]) -> None:
+    for path, module in model.named_modules():
+        if module not in ours and (names := list(dynamic_tables_of(module))):
+            raise InputError(
+                f"{path or 'the model'} has the dynamic table {names[0]!r}, which these sharders would not "
+                f"run; {USE_OUR_SHARDERS}"
+            )
 
 
 def with_only(collections: Sequence[Collection], keys: Container[TableKey]) -> list[Collection]:
@@ -165,6 +176,8 @@ def describe_tables(
                     "plan it with coshard_torch.Planner, which asks its sharder"
                 )
             config, weighted = configs[name]
+            if dynamic := dynamic_tables_of(collection.module).get(name):
+                fields["dynamic"] = dynamic.policy
             wanted = constraints.get(name)
             try:
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))

@@ -83,7 +83,8 @@ def layout_constraints(
     is_ours = isinstance(sharder, CollectionSharder)
     # TorchRec knows no NPU. On a CPU it offers no row splits, but it runs those that are asked for.
     like = "cpu" if device == "cpu" and not asked_types else "cuda"
-    types = [each for each in sharder.sharding_types(like) if not asked_types or each in asked_types]
+    offered = _TYPES if is_ours else sharder.sharding_types(like)
+    types = [each for each in offered if not asked_types or each in asked_types]
     if isinstance(sharder, FeatureProcessedEmbeddingBagCollectionSharder):
         types = [each for each in types if each not in _ROW_SPLITS]
     kernels = {

@@ -25,9 +25,11 @@ from coshard_torch.adapter.collection_plan import (
     CollectionPlan,
     TablePlan,
     fused_params_of,
+    kinds_differ,
     layout_of,
     unasked_bands,
 )
+from coshard_torch.adapter.dynamic import dynamic_tables_of
 from coshard_torch.adapter.sharder import sharders as our_sharders
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
@@ -69,6 +71,7 @@ def import_plan(
     """A `ShardingPlan` for the unsharded `model` as a Coshard plan, to save, diff or start from."""
     machine = machine_of(topology, hardware)
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
+    is_ours |= any(map(dynamic_tables_of, model.modules()))
     collections = find_collections(model, our_sharders() if is_ours else get_default_sharders())
     workload = describe_tables(collections, batch_size, constraints or {}, machine.compute_device)
     sources = ((collection.path, name) for collection in collections for name in collection.weights)
@@ -128,6 +131,7 @@ def table_plan(plan: Plan, name: str) -> TablePlan:
         dense_optimizer_only=table.dense_optimizer_only,
         has_unasked_bands=_has_unasked_bands(plan, name),
         row_rule=plan.workload.row_rules.get(name),
+        is_for_inference=table.inference,
     )
 
 
@@ -143,6 +147,9 @@ def to_sharding_plan(
             unused.pop(planned, None)
             shape = tuple(collection.weights[name].shape)
             table = plan.tables[planned]
+            is_dynamic = name in dynamic_tables_of(collection.module)
+            if is_dynamic != bool(table.dynamic) and not table.options:
+                raise kinds_differ(name, is_dynamic)
             if table.inference and not table.options and name in collection.configs:
                 # A quantised module lists its weights as bytes, with or without their scales.
                 shape = shape[0], collection.configs[name][0].embedding_dim

@@ -78,4 +78,4 @@ def _blueprint(plan: Plan, module: ShardedCollection) -> Blueprint:
 def _bands_with_own_state(module: ShardedCollection) -> dict[str, list[range]]:
     store = module.engine.table_store
     pairs = zip(store.tables, store.tensors, strict=True)
-    return {table.name: kinds[-1].bands for table, kinds in pairs if kinds[-1].per_row}
+    return {table.name: kinds[0].bands for table, kinds in pairs if any(each.per_row for each in kinds)}

@@ -50,8 +50,10 @@ def _traffic(table: Table, sources: list[tuple[Table, int]]) -> dict[str, Any]:
     access = busiest.access
     if access and access.by_row and busiest.num_embeddings != table.num_embeddings:
         # Where the frequent rows lie was measured for another number of rows, so it is not known.
-        access = access.model_copy(update={"by_row": None, "shuffled": True})
+        access = access.scattered()
     fields: dict[str, Any] = {"access": access, "growth": busiest.growth}
+    if table.dynamic and busiest.dynamic:
+        fields["dynamic"] = table.dynamic.model_copy(update={"new_ids": busiest.dynamic.new_ids})
     if set(table.pooling_factors) == {1}:
         fields["pooling_factors"] = tuple(source.pooling_factors[at] for source, at in sources)
     if table.bags_per_sample is None and any(source.bags_per_sample for source, _ in sources):

@@ -17,7 +17,7 @@ from coshard.targets import stock_target_of
 from coshard.targets.stock_form import StockSharding
 from coshard_torch.planning.collections import Collection
 
-_FORWARD = [Load.ROUTING, Load.UNPACKING, Load.LOOKUP, Load.ASSEMBLY]
+_FORWARD = [Load.ROUTING, Load.UNPACKING, Load.PROBES, Load.INSERTIONS, Load.LOOKUP, Load.ASSEMBLY]
 _VECTORS = [Load.RELAY, Load.VECTORS_NEAR, Load.VECTORS_FAR]
 _SUMS = [Load.ALL_REDUCE, Load.COPIES_NEAR, Load.COPIES_FAR]
 

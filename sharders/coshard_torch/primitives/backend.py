@@ -7,13 +7,16 @@ from typing import Protocol
 from torch import Tensor
 
 from coshard.arrays import Ints
-from coshard_torch.primitives import assembly, packing, routing, tables
+from coshard_torch.primitives import assembly, first_values, id_map, packing, routing, tables
 from coshard_torch.primitives.data import (
     Bags,
     Batch,
     DeviceAssembly,
+    FirstValues,
+    IdMap,
     Lanes,
     Records,
+    Resolved,
     Routed,
     Storage,
     UpdateRule,
@@ -40,6 +43,8 @@ class Backend:
     route: Callable[[Batch, Lanes, Tensor], Routed] = routing.route
     pack: Callable[[Routed, Records, Tensor], None] = packing.pack
     unpack: Callable[[Tensor, Records, Ints, bool], Bags] = packing.unpack
+    resolve: Callable[[IdMap, Records, Tensor, Tensor], Resolved] = id_map.resolve
+    renew: Callable[[Storage, FirstValues, Records, Tensor, Resolved], None] = first_values.renew
     look_up: Callable[[Storage, Bags, Records, Vectors], None] = tables.look_up
     assemble: MovesPieces = assembly.assemble
     scatter: MovesPieces = assembly.scatter

@@ -112,7 +112,8 @@ class Routed(NamedTuple):
 class Bags(NamedTuple):
     """All that a holder is asked. Vector `v` is the weighted sum of `rows[offsets[v]:offsets[v + 1]]`.
 
-    Rows are numbered within their store. The host knows that reply `i` is for the ids from `id_edges[i]` on.
+    Rows are numbered within their store. For dynamic tiles they are raw ids, until they are resolved.
+    The host knows that reply `i` is for the ids from `id_edges[i]` on.
     """
 
     rows: Tensor
@@ -149,6 +150,37 @@ class Storage(NamedTuple):
     weights: Tensor
     momenta: Tensor
     squares: Tensor
+
+
+class IdMap(NamedTuple):
+    """What a store of dynamic tiles keeps beside each row. `coshard.schedule.id_map` explains each."""
+
+    ids: Tensor
+    stamps: Tensor
+    counts: Tensor
+    tags: Tensor
+
+    @classmethod
+    def empty(cls, rows: int, device: torch.device) -> IdMap:
+        return cls(*(allocate(rows, each, device).zero_() for each in MAP_TYPES))
+
+
+MAP_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
+
+
+class Resolved(NamedTuple):
+    """Each id's row in the store. Of the equal ids that a row has just been given to, the first `is_new`."""
+
+    rows: Tensor
+    is_new: Tensor
+
+
+class FirstValues(NamedTuple):
+    """A FIRST_VALUES record for each tile, all of their quantiles, and the optimizer's first state."""
+
+    tiles: Records
+    quantiles: Tensor
+    accumulator: float
 
 
 class UpdateRule(NamedTuple):

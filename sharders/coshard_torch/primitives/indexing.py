@@ -19,6 +19,8 @@ from coshard_torch.primitives.data import upload
 
 # float32 holds every integer below this.
 _EXACT_IN_FLOAT = 2**24
+# The `limit` for keys that may be negative too.
+ANY_INT64 = 2**63
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
@@ -76,18 +78,26 @@ class Runs:
 
 
 def stable_order(keys: Tensor, limit: int) -> Tensor:
-    """The positions of `keys`, which are below `limit`, by rising key."""
+    """The positions of `keys`, which are below `limit`, by rising key along the last dim."""
     if keys.device.type != "npu":
         return (keys.int() if limit <= 2**31 else keys).argsort(stable=True)
     # An NPU sorts only floats on its vector cores, so it sorts by one exact digit at a time.
-    order = torch.arange(len(keys), device=keys.device)
+    order = torch.arange(keys.shape[-1], device=keys.device).expand_as(keys)
     place = 1
     while place < limit:
-        high = keys.index_select(0, order).div(place, rounding_mode="floor")
-        digit = high - high.div(_EXACT_IN_FLOAT, rounding_mode="floor") * _EXACT_IN_FLOAT
-        order = order.index_select(0, digit.float().argsort(stable=True))
+        digit = keys.gather(-1, order).div(place, rounding_mode="floor")
         place = place * _EXACT_IN_FLOAT
+        if place < limit:
+            digit = digit - digit.div(_EXACT_IN_FLOAT, rounding_mode="floor") * _EXACT_IN_FLOAT
+        order = order.gather(-1, digit.float().argsort(stable=True))
     return order
+
+
+def worth_visiting(is_needed: Tensor) -> Tensor:
+    """Rising positions that include the needed ones. To pick just those would make a device's host wait."""
+    if is_needed.device.type == "cpu":
+        return is_needed.nonzero().squeeze(1)
+    return torch.arange(len(is_needed), device=is_needed.device)
 
 
 def changes(values: Tensor) -> Tensor:

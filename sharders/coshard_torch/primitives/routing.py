@@ -13,6 +13,7 @@ from coshard.schedule.locator import BAD_ID_LEAF, NO_PART, NO_PART_LEAF
 from coshard.schedule.records import RecordArray
 from coshard.schedule.wire import Signal
 from coshard_torch.primitives.data import Batch, Lanes, Records, Routed, upload
+from coshard_torch.primitives.hashing import bucket_starts, mix, spots_of
 from coshard_torch.primitives.indexing import changes, count_by, offsets_of, owners, running_sum, stable_order
 
 _UNCHECKED = -1
@@ -27,6 +28,9 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
         EVERY_BAG       1 0 1 1     (not used)     2 | 2 3 2      1 0 | 1 2      2 | 2
         FILLED_BAGS     1 0 1 1     0 0 1 -1       2 | 2 3 2      1 0 | 1 2      1 | 2
         DISTINCT_IDS    1 0 1 1     0 0 1 0        2 | 2 3                       1 | 2
+
+    A dynamic table is sent its raw ids, each to the part that has its bucket. Repeats are found by sorting
+    on the ids' spots, so an id may go twice if another has the same spot. That changes no result.
 
     Bad ids and lengths are flagged in the tally. After bad lengths nothing else in it may be used.
     """
@@ -68,8 +72,8 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
 
 
 class _ByBag(NamedTuple):
-    """For each bag of a batch: the fewest rows of the tables that read it, whether its length is sent, and
-    in each layer the lane that sorts it, or -1.
+    """For each bag of a batch: the fewest rows of the fixed tables that read it, whether its length is sent,
+    and in each layer the lane that sorts it, or -1.
     """
 
     rows: Tensor
@@ -85,7 +89,8 @@ class _ByBag(NamedTuple):
         for number in np.argsort(-found["rows"]).tolist():
             each = found[number]
             own = slice(each["first_bag"], each["first_bag"] + each["bags"])
-            rows[own] = each["rows"]
+            if not each["buckets"]:
+                rows[own] = each["rows"]
             sends_length[own] |= bool(each["sends_lengths"])
             if each["sorts"]:
                 lane[each["layer"], own] = number
@@ -121,9 +126,19 @@ def _sort(
     def of_lane(field: str) -> Tensor:
         return lanes.lanes.column(field).index_select(0, lane)
 
-    in_range = (ids >= 0) & (ids < of_lane("rows"))
+    # An id is located by its `place`, sent as its `row`, and sorted by its `likeness` to find repeats.
+    place = ids
+    if has_raw_ids := lanes.lanes.host["buckets"].any():
+        is_raw = of_lane("buckets") > 0
+        spots = spots_of(mix(ids))
+        place = torch.where(is_raw, bucket_starts(spots, of_lane("buckets")), ids)
+    in_range = (place >= 0) & (place < of_lane("rows"))
     root = torch.where(in_a_lane, torch.where(in_range, of_lane("root"), BAD_ID_LEAF), NO_PART_LEAF)
-    part_in_lane, row = locate(lanes.nodes, lanes.depth, root, ids * in_range)
+    part_in_lane, row = locate(lanes.nodes, lanes.depth, root, place * in_range)
+    likeness = row
+    if has_raw_ids:
+        likeness = torch.where(is_raw, spots, row)
+        row = torch.where(is_raw, ids, row)
     is_sent = part_in_lane > NO_PART
     merges = of_lane("merges_repeats") == 1
     # Entries that are not sent count toward one more part and one more length, which are then dropped.
@@ -134,12 +149,12 @@ def _sort(
 
     past_keys = key_limit(lanes)
     first_key = lanes.parts.column("first_key").index_select(0, part.clamp(max=parts - 1))
-    key = torch.where(is_sent, first_key + row * merges, past_keys)
+    key = torch.where(is_sent, first_key + likeness * merges, past_keys)
     order = stable_order(key, past_keys + 1)
     skips = of_lane("skips_empty_bags")[order] == 1
     key, part, row, bag, merges = (each.index_select(0, order) for each in (key, part, row, bag, merges))
 
-    starts_vector = changes(key) | (~merges & (changes(bag) | ~skips))
+    starts_vector = changes(key) | torch.where(merges, changes(row), changes(bag) | ~skips)
     entries = count_by(part, torch.ones_like(part), parts + 1)
     vectors = count_by(part, starts_vector, parts + 1)
     first = offsets_of(entries)[:-1]
@@ -162,4 +177,4 @@ def _sort(
 def key_limit(lanes: Lanes) -> int:
     """Every entry that is sent has a sort key below this."""
     last = lanes.parts.host[-1]
-    return int(last["first_key"] + (last["rows"] if lanes.lanes.host[-1]["merges_repeats"] else 1))
+    return int(last["first_key"] + last["keys"])

@@ -15,20 +15,25 @@ from coshard.workload.log_schema import RowRule
 from coshard.workload.model import Workload
 from coshard.workload.table import DataType
 from coshard_torch.checkpoint import folder
-from coshard_torch.checkpoint.collisions import is_map, map_keys
 from coshard_torch.checkpoint.contents import Contents
+from coshard_torch.checkpoint.id_maps import is_managed_map, map_keys, tables_of_maps
 from coshard_torch.checkpoint.integrity import check_files
 from coshard_torch.checkpoint.keys import MODEL, matching_tables
 from coshard_torch.checkpoint.unpickling import to_bytes
-from coshard_torch.serving.files import Streamed, whole_folder, write_durably, write_safetensors
+from coshard_torch.serving.files import (
+    FORMAT,
+    INDEX,
+    VERSION,
+    Streamed,
+    whole_folder,
+    write_durably,
+    write_safetensors,
+)
+from coshard_torch.serving.held_rows import SLAB_BYTES, HeldRows
 from coshard_torch.serving.rows import STORED_AS, WIDTH_MULTIPLE, converted, stored_width
 from coshard_torch.upstream.torch import tree_leaves
 
-INDEX = "model.safetensors.index.json"
 _EXTRA_STATE = "extra_state.pt"
-_VERSION = 1
-# Quantising makes a few copies of each.
-_SLAB_BYTES = 8 * 1024**2
 _DIVERGED = "check whether the training diverged"
 
 
@@ -50,15 +55,17 @@ def export_checkpoint(
         names = {key: table.name for key, table in saved.tables.items()}
         rules = _row_rules(saved, workload)
         tables = matching_tables(names, patterns or ["*"], str(path))
-        described = {key: _described(saved, key, data_type, rules.get(key)) for key in tables}
+        held = {key: HeldRows(saved, key) for key in tables}
+        described = {key: _described(saved, key, held[key], data_type, rules.get(key)) for key in tables}
         files = {}
         for number, key in enumerate(tables):
-            # A whole export has the map with the rest of the model's state.
-            maps = map_keys(key, saved.own_key).values() if patterns else ()
-            table = _table(saved, key, described[key]["dtype"], progress)
-            files[f"table-{number:05}.safetensors"] = [table, *(_as_saved(saved, each) for each in maps)]
+            table = _table(saved, key, held[key], described[key]["dtype"], progress)
+            files[f"table-{number:05}.safetensors"] = [table, *_map(saved, key, held[key], bool(patterns))]
+        of_tables = {*names, *tables_of_maps(names, saved.own_key)}
         rest = (
-            [] if patterns else [key for key in saved.own_key if key.startswith(MODEL) and key not in names]
+            []
+            if patterns
+            else [key for key in saved.own_key if key.startswith(MODEL) and key not in of_tables]
         )
         if dense := [_as_saved(saved, key) for key in rest if saved.shape(key) is not None]:
             files["dense.safetensors"] = dense
@@ -79,8 +86,8 @@ def _index(
     saved: Contents, tables: Mapping[str, Any], files: Mapping[str, Sequence[Streamed]]
 ) -> dict[str, Any]:
     return {
-        "format": "coshard-serving",
-        "version": _VERSION,
+        "format": FORMAT,
+        "version": VERSION,
         "metadata": {
             "total_size": sum(each.size for streams in files.values() for each in streams),
             "step": saved.manifest.step if saved.manifest else None,
@@ -110,7 +117,9 @@ def _row_rules(saved: Contents, workload: Workload | None) -> dict[str, RowRule]
     return rules
 
 
-def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowRule | None) -> dict[str, Any]:
+def _described(
+    saved: Contents, key: str, held: HeldRows, data_type: DataType | None, rule: RowRule | None
+) -> dict[str, Any]:
     name = saved.tables[key].name
     rows, width = saved.tensor(key).shape
     own = saved.tensor(key).dtype
@@ -124,6 +133,11 @@ def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowR
             f"table {name!r} has {width} columns, and {data_type} needs a multiple of {multiple}; "
             "export it apart, with --tables and another --dtype"
         )
+    if rule and (rule.rows is None) != bool(held.ids_key):
+        raise saved.refusal(
+            f"table {name!r} is {'dynamic' if held.ids_key else 'fixed'}, and the workload's is not; "
+            "give the workload that it was trained from"
+        )
     if rule and rule.salt is not None and rule.rows != rows:
         raise saved.refusal(
             f"table {name!r} has {rows:,} rows, and its ids are hashed into {rule.rows:,}; "
@@ -131,20 +145,31 @@ def _described(saved: Contents, key: str, data_type: DataType | None, rule: RowR
         )
     return {
         "name": name,
-        "num_embeddings": rows,
+        "num_embeddings": held.count,
         "embedding_dim": width,
         "dtype": data_type,
-        "ids": rule.model_dump() | {"rows": rows} if rule else None,
-    }
+        "ids": rule.model_dump() | {"rows": None if held.ids_key else rows} if rule else None,
+    } | ({"held_ids": held.ids_key.removeprefix(MODEL)} if held.ids_key else {})
 
 
-def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[str], None]) -> Streamed:
+def _map(saved: Contents, key: str, held: HeldRows, is_alone: bool) -> list[Streamed]:
+    """What a table's file has beside its rows. A whole export has a managed map with the dense model."""
+    if held.ids_key:
+        return [Streamed(held.ids_key.removeprefix(MODEL), torch.int64, (held.count - 1,), held.ids())]
+    return [_as_saved(saved, each) for each in map_keys(key, saved.own_key).values()] if is_alone else []
+
+
+def _table(
+    saved: Contents, key: str, held: HeldRows, data_type: DataType, progress: Callable[[str], None]
+) -> Streamed:
     name = saved.tables[key].name
-    rows, width = saved.tensor(key).shape
+    rows = held.count
+    width = saved.tensor(key).shape[1]
     limit = torch.finfo(torch.float32 if data_type == "fp32" else torch.float16).max
 
     def blocks() -> Iterator[Tensor]:
-        for first, block in saved.tensor(key).in_slabs(_SLAB_BYTES):
+        first = 0
+        for block in held.weights():
             progress(f"writing {name}, at row {first:,} of {rows:,}")
             # A comparison with NaN is false, so this finds those too.
             if not (is_sound := block.abs().amax(dim=1).float() <= limit).all():
@@ -153,6 +178,7 @@ def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[s
                     f"row {row} of table {name!r} has a value that {data_type} cannot hold; {_DIVERGED}"
                 )
             yield converted(block, data_type)
+            first += len(block)
 
     shape = rows, stored_width(width, data_type)
     return Streamed(key.removeprefix(MODEL), STORED_AS[data_type], shape, blocks())
@@ -160,14 +186,14 @@ def _table(saved: Contents, key: str, data_type: DataType, progress: Callable[[s
 
 def _as_saved(saved: Contents, key: str) -> Streamed:
     tensor = saved.tensor(key)
-    if is_map(key) and (parts := len(tensor.first_rows_by_file())) > 1:
+    if is_managed_map(key) and (parts := len(tensor.first_rows_by_file())) > 1:
         raise saved.refusal(
             f"{key} is a part of a managed-collision map that is right only on the {parts} "
             "ranks that trained it; serve it from the checkpoint, and name the other tables with --tables"
         )
     if saved.manifest and key in saved.manifest.diverged_parameters:
         raise saved.refusal(f"{key} is not finite; {_DIVERGED}")
-    blocks = (_without_nan(saved, key, block) for _, block in saved.tensor(key).in_slabs(_SLAB_BYTES))
+    blocks = (_without_nan(saved, key, block) for _, block in saved.tensor(key).in_slabs(SLAB_BYTES))
     return Streamed(key.removeprefix(MODEL), tensor.dtype, tensor.shape, blocks)
 
 

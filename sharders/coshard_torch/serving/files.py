@@ -12,14 +12,20 @@ from contextlib import contextmanager
 from itertools import chain
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from coshard.errors import InputError
 from coshard_torch.checkpoint.folder import sync
+from coshard_torch.checkpoint.spreads import type_name
 
+INDEX = "model.safetensors.index.json"
+FORMAT = "coshard-serving"
+VERSION = 1
 _TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -70,6 +76,21 @@ def write_safetensors(path: Path, tensors: Sequence[Streamed]) -> None:
     blocks = (block for each in tensors for block in each.blocks)
     values = (block.contiguous().view(-1).view(torch.uint8).numpy().data for block in blocks)
     write_durably(path, chain([len(text).to_bytes(8, "little") + text], values))
+
+
+def map_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    """Views of a table's file, from which only what is used is read."""
+    data = np.memmap(path, dtype=np.uint8, mode="r")
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(bytes(data[8:start]))
+    types = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+    return {
+        key: data[start:][slice(*each["data_offsets"])]
+        .view(type_name(types[each["dtype"]]))
+        .reshape(each["shape"])
+        for key, each in header.items()
+        if key != "__metadata__"
+    }
 
 
 def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:

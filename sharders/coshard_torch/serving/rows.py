@@ -28,6 +28,18 @@ def converted(rows: Tensor, data_type: DataType) -> Tensor:
     )
 
 
+def in_fp32(rows: Tensor, data_type: DataType) -> Tensor:
+    """The reverse of `converted`."""
+    if STORED_AS[data_type] != torch.uint8:
+        return rows.float()
+    levels = rows[:, :-SCALE_AND_BIAS_BYTES]
+    if BITS[data_type] == 4:
+        levels = torch.stack([levels & 0xF, levels >> 4], dim=2).flatten(1)
+    ends = rows[:, -SCALE_AND_BIAS_BYTES:].numpy().copy().view("float16")
+    scale, bias = torch.from_numpy(ends).float().split(1, dim=1)
+    return levels * scale + bias
+
+
 def _quantised(rows: Tensor, bits: int) -> Tensor:
     """The bytes that fbgemm's `FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf` gives, without importing fbgemm.
 

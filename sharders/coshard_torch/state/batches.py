@@ -57,13 +57,13 @@ class MarkedRows:
 
     def __iter__(self) -> Iterator[RowBatch]:
         for index, tensor in self.spread.local.items():
-            rows, (columns,) = self.spread.blocks[index].ranges
+            rows, *others = self.spread.blocks[index].ranges
             for first in range(0, len(tensor), _MARKS_AT_ONCE):
                 marked = self.marks[index][first : first + _MARKS_AT_ONCE].cpu().nonzero()[:, 0].add_(first)
                 for slab in slabs(range(len(marked)), tensor[0].nbytes):
                     positions = marked[slab.start : slab.stop]
                     ids = torch.from_numpy(indices_at(rows, positions.numpy()))
-                    box = range(int(ids[0]), int(ids[-1]) + 1), columns
+                    box = range(int(ids[0]), int(ids[-1]) + 1), *(runs[0] for runs in others)
                     yield RowBatch(box, tensor.index_select(0, positions.to(tensor.device)), ids)
 
     @property

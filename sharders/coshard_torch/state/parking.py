@@ -109,8 +109,8 @@ class Parking:
         }
         for slab in turn:
             tensor = self._tensors[slab.tensor]
-            (rows, columns), holders = tensor.blocks[slab.block]
-            block = Block((select(rows, [slab.rows]), columns), holders)
+            (rows, *others), holders = tensor.blocks[slab.block]
+            block = Block((select(rows, [slab.rows]), *others), holders)
             local = {}
             if slab in read:
                 local[0] = read[slab].view(tensor.dtype).view(tensor.shape_of(block))

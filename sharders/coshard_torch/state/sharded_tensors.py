@@ -35,8 +35,7 @@ def warn_of_new_bands(table: str, old: list[range], new: list[range]) -> None:
 
 def is_viewable(spread: Spread) -> bool:
     """A shard is a box, and one with a value per row lies within one band."""
-    bands = set(spread.bands)
-    in_one_band = not spread.per_row or all(block.ranges[1][0] in bands for block in spread.blocks)
+    in_one_band = not spread.per_row or {block.ranges[1][0] for block in spread.blocks} <= set(spread.bands)
     return in_one_band and spread.has_few_boxes
 
 
@@ -55,6 +54,7 @@ def viewable_blocks(spread: Spread) -> list[Block]:
 
 def to_state_value(spread: Spread, group: Group) -> Any:
     """Views of the values, for a tensor that `is_viewable`."""
+    spread = spread.without_repeats()
     if len(spread.blocks) == 1 and len(spread.blocks[0].holders) == group.size > 1:
         return spread.local[0]
     everywhere = []
@@ -69,7 +69,7 @@ def to_state_value(spread: Spread, group: Group) -> Any:
 
 
 def shard_metadata(spread: Spread, group: Group) -> list[ShardMetadata]:
-    return [metadata for _, _, metadata in _shards(spread, group)]
+    return [metadata for _, _, metadata in _shards(spread.without_repeats(), group)]
 
 
 def from_state_value(value: Any, group: Group) -> Spread:
@@ -111,15 +111,19 @@ def as_per_row(flat: Spread, shape: TableShape, bands: list[range]) -> Spread:
 
 def _shards(spread: Spread, group: Group) -> Iterator[tuple[int, int, ShardMetadata]]:
     """Each box: its block, its first row within the block, and what a `ShardedTensor` says of it."""
-    bands = spread.bands
+    bands = spread.bands if spread.per_row else []
     for index, block in enumerate(spread.blocks):
-        (columns,) = block.ranges[1]
+        others = [runs[0] for runs in block.ranges[1:]]
         device = spread.local[index].device if index in spread.local else spread.device
         place = f"rank:{group.to_world_rank(block.holders[0])}/{device}"
         for first_row, rows in block.boxes():
             if spread.per_row:
-                start = bands.index(columns) * spread.shape[0] + rows.start
+                start = bands.index(others[0]) * spread.shape[0] + rows.start
                 yield index, first_row, ShardMetadata([start], [len(rows)], place)
             else:
-                corner = [rows.start, columns.start]
-                yield index, first_row, ShardMetadata(corner, [len(rows), len(columns)], place)
+                box = rows, *others
+                yield (
+                    index,
+                    first_row,
+                    ShardMetadata([each.start for each in box], list(map(len, box)), place),
+                )

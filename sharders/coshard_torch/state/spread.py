@@ -23,6 +23,7 @@ class Spread:
 
     With `per_row`, `shape` is a table's, and a block keeps one value for each row: a mean over its columns.
     With `terms`, blocks overlap, and the tensor is their sum. `device` is where buffers for it belong.
+    The last `repeats` blocks have only what the others have too, so they are filled but need not be read.
     """
 
     shape: tuple[int, ...]
@@ -32,6 +33,7 @@ class Spread:
     local: dict[int, Tensor]
     per_row: bool = False
     terms: bool = False
+    repeats: int = 0
 
     @classmethod
     def whole(cls, tensor: Tensor, holders: Iterable[int]) -> Spread:
@@ -74,11 +76,21 @@ class Spread:
         }
         return replace(self, blocks=blocks, local=local)
 
+    def is_repeat(self, block: int) -> bool:
+        return block >= len(self.blocks) - self.repeats
+
+    def without_repeats(self) -> Spread:
+        if not self.repeats:
+            return self
+        local = {index: tensor for index, tensor in self.local.items() if not self.is_repeat(index)}
+        return replace(self, blocks=self.blocks[: -self.repeats], local=local, repeats=0)
+
     def first_copies(self, rank: int) -> Spread:
-        """With each block on the first of its holders alone."""
-        blocks = [Block(block.ranges, block.holders[:1]) for block in self.blocks]
-        local = {index: tensor for index, tensor in self.local.items() if rank in blocks[index].holders}
-        return replace(self, blocks=blocks, local=local)
+        """With each value on the first of its holders alone."""
+        once = self.without_repeats()
+        blocks = [Block(block.ranges, block.holders[:1]) for block in once.blocks]
+        local = {index: tensor for index, tensor in once.local.items() if rank in blocks[index].holders}
+        return replace(once, blocks=blocks, local=local)
 
 
 def bands_between(edges: Iterable[int], width: int) -> list[range]:

@@ -54,7 +54,8 @@ class _Step:
         with self.lock:
             if not self._engine.is_current(self.exchange.received):
                 # The tables have moved since the lookup. The output's layout has not, so the gradient fits.
-                self.exchange = self._engine.look_up(self.exchange.received, self.exchange.training)
+                training = self.exchange.training._replace(inserts=False)
+                self.exchange = self._engine.look_up(self.exchange.received, training)
                 self.exchange.finish_forward()
             self.exchange.start_backward(gradient)
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
 import torch
 
-from coshard.errors import CoshardError
+from coshard.errors import CoshardError, InputError
 from coshard.placement.layout import Layout
 from coshard.schedule.routing import build_routing
 from coshard.schedule.wire import Signal
+from coshard.workload.dynamic import NO_COPIES
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.primitives.backend import Backend
@@ -23,6 +24,7 @@ from coshard_torch.step.replicas import Replicas
 from coshard_torch.step.threads import threads_of
 from coshard_torch.step.vectors import OutputExchange, Training
 from coshard_torch.tables.choice import make_store
+from coshard_torch.tables.id_maps import dynamic_tables
 from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.tables.table_store import Arrangement, TableStore
 from coshard_torch.transport.transport import Transport
@@ -38,10 +40,18 @@ class Setup(NamedTuple):
 
 
 class Engine:
-    """The tables must all be pooled or all sequences, and all weighted or none."""
+    """The tables must all be pooled or all sequences, and all weighted or none.
+
+    `quantiles` are those of the dynamic tables' first values, by name. The default is TorchRec's.
+    """
 
     def __init__(
-        self, tables: Sequence[Table], optimizers: Sequence[OptimizerSpec], setup: Setup, transport: Transport
+        self,
+        tables: Sequence[Table],
+        optimizers: Sequence[OptimizerSpec],
+        setup: Setup,
+        transport: Transport,
+        quantiles: Mapping[str, tuple[float, ...]] | None = None,
     ) -> None:
         self.tables = tables
         self.optimizers = optimizers
@@ -54,7 +64,9 @@ class Engine:
         self._setup = setup
         self._replicas: dict[tuple[bool, ...], Replicas] = {}
         self.context = self._new_context(setup)
-        self.table_store = TableStore(tables, optimizers, self._arrangement(setup, self.context), transport)
+        self._dynamic = dynamic_tables(tables, quantiles or {})
+        arrangement = self._arrangement(setup, self.context)
+        self.table_store = TableStore(tables, optimizers, self._dynamic, arrangement, transport)
 
     def reshard(self, setup: Setup, batch_bytes: int, spills: bool) -> None:
         """All ranks call it. Steps that are under way see a new context, and begin again under it."""
@@ -95,11 +107,18 @@ class Engine:
         stores = self.table_store.stores
         replicas = None
         if training is not None:
+            self._refuse_training_copies(training)
             is_summed = tuple(s.sums_gradients and not s.shape.tables <= training.frozen for s in stores)
             if is_summed not in self._replicas:
                 self._replicas[is_summed] = Replicas(self.context, list(compress(stores, is_summed)))
             replicas = self._replicas[is_summed]
         return OutputExchange(self.current(received), self.table_store, training or Training(), replicas)
+
+    def _refuse_training_copies(self, training: Training) -> None:
+        for store in self.table_store.stores:
+            key = store.shape.key
+            if key.is_dynamic and key.copies != "one" and (trained := store.shape.tables - training.frozen):
+                raise InputError(f"table {self.tables[min(trained)].name!r}: {NO_COPIES}, or freeze it")
 
     def _new_context(self, setup: Setup) -> StepContext:
         routing = build_routing(
@@ -116,5 +135,11 @@ class Engine:
         )
 
     def _arrangement(self, setup: Setup, context: StepContext) -> Arrangement:
-        make = partial(make_store, kernel=setup.settings.kernel, backend=setup.backend, device=self.device)
+        make = partial(
+            make_store,
+            kernel=setup.settings.kernel,
+            backend=setup.backend,
+            device=self.device,
+            dynamic=self._dynamic,
+        )
         return Arrangement(setup.layouts, context.routing.stores, make)

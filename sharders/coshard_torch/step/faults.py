@@ -35,7 +35,7 @@ def bad_id(batch: Batch, lanes: RecordArray, tables: Sequence[Table], group: Gro
     offsets = edges_of(batch.lengths.cpu().numpy())
     features = [(table, name) for table in tables for name in table.feature_names]
     found = None
-    for lane in lanes[::-1]:
+    for lane in lanes[lanes["buckets"] == 0][::-1]:
         own = ids[offsets[lane["first_bag"]] : offsets[lane["first_bag"] + lane["bags"]]]
         if len(bad := np.extract((own < 0) | (own >= lane["rows"]), own)):
             table, name = features[lane["feature"]]

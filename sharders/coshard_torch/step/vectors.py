@@ -28,12 +28,14 @@ from coshard_torch.transport.transport import InFlight
 
 class Training(NamedTuple):
     """The tables are trained with their gradients times `gradient_scale`, except those numbered in
-    `frozen`. The backward pass changes them within `around_update()`.
+    `frozen`. The backward pass changes them within `around_update()`. Without `inserts`, the lookup leaves
+    the maps of dynamic tables as they are.
     """
 
     gradient_scale: float = 1.0
     frozen: frozenset[int] = frozenset()
     around_update: Callable[[], AbstractContextManager[None]] = nullcontext
+    inserts: bool = True
 
 
 class Gradients(NamedTuple):
@@ -67,9 +69,11 @@ class OutputExchange:
         self.received = received
         self.training = training
         self._stores = stores = table_store.stores
-        self._progress = table_store.progress
+        self._table_store = table_store
         self._replicas = replicas
         self._context = context = received.asked.context
+        self._bags = self._resolve() if table_store.dynamic else received.bags
+        self._resolved_at = table_store.changes
         self.layout = layout = received.asked.shaped.vector_layout(received.counts)
         output = allocate(layout.host.output_size, torch.float32, context.device)
         vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
@@ -128,7 +132,10 @@ class OutputExchange:
         gradients, in_flight = self._take_under_way()
         context = self._context
         layout = self.layout
-        bags = self.received.bags
+        if self._table_store.changes != self._resolved_at:
+            # A gradient goes to the row that its id has now.
+            self._bags = self._table_store.resolve(self.received.bags, inserting=None)
+        bags = self._bags
         replies = layout.replies
         frozen = self.training.frozen
         if frozen and any(frozen & store.shape.tables for store in (*self._memos, *self._replicas.stores)):
@@ -144,14 +151,25 @@ class OutputExchange:
         sums = sums or self._replicas.start_summing(bags, replies, gradients)
         of_weights = None
         if self._forward_arena is not None:
-            of_weights = weight_gradients(self.received, layout, self._stores, self._forward_arena, gradients)
+            of_weights = weight_gradients(
+                self.received, self._bags, layout, self._stores, self._forward_arena, gradients
+            )
         for store, memo in self._memos.items():
             self._update(store, bags, replies, gradients, memo)
         # A memo serves once, and a graph that was retained may be run again.
         self._memos = dict.fromkeys(self._memos)
         of_tables = sums.apply(self._next_steps)
-        self._progress.count_step(frozen)
+        self._table_store.count_step(frozen)
         return Gradients(of_weights, of_tables)
+
+    def _resolve(self) -> Bags:
+        inserts = self._replicas is not None and self.training.inserts
+        inserting = frozenset(self._table_store.dynamic) - self.training.frozen if inserts else frozenset()
+        bags = self._table_store.resolve(self.received.bags, inserting)
+        for store in self._stores:
+            if inserting & store.shape.tables:
+                store.mark(bags, self._context.backend)
+        return bags
 
     def _take_under_way(self) -> _UnderWay:
         under_way = self._under_way
@@ -165,7 +183,7 @@ class OutputExchange:
                 store.sums_gradients or store.shape.tables <= self.training.frozen
             )
             expected = next(iter(self._next_steps(store))) if learns else None
-            memo = store.look_up(self.received.bags, self.layout.replies, vectors, expected)
+            memo = store.look_up(self._bags, self.layout.replies, vectors, expected)
             if learns:
                 self._memos[store] = memo
 
@@ -180,7 +198,9 @@ class OutputExchange:
         store.mark(bags, self._context.backend)
 
     def _next_steps(self, store: Store) -> dict[Step, frozenset[int]]:
-        return self._progress.next_steps(store, self.training.frozen, self.training.gradient_scale)
+        return self._table_store.progress.next_steps(
+            store, self.training.frozen, self.training.gradient_scale
+        )
 
     def _new_vectors(self, output: Tensor) -> Vectors:
         return Vectors(self._context.transport.buffer(self.layout.host.arena_size, output.dtype), output)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from coshard_torch.primitives.assembly import add_weight_gradients
-from coshard_torch.primitives.data import Vectors
+from coshard_torch.primitives.data import Bags, Vectors
 from coshard_torch.primitives.indexing import Runs, dot_products, owners
 from coshard_torch.primitives.staging import Staging
 from coshard_torch.primitives.tables import rows_of
@@ -22,6 +22,7 @@ from coshard_torch.tables.store import Store
 
 def weight_gradients(
     received: ReceivedIds,
+    bags: Bags,
     layout: DeviceLayout,
     stores: Sequence[Store],
     forward_arena: Tensor,
@@ -34,7 +35,9 @@ def weight_gradients(
     message = context.id_layouts.weights_message(requests)
     buffer = context.transport.buffer(message.stop, torch.float32)
     served = Runs(requests.received["ids"] * requests.received["weighted"], context.device)
-    products = _products(received, layout, stores, gradients)[served.positions(requests.received["first_id"])]
+    products = _products(received, bags, layout, stores, gradients)[
+        served.positions(requests.received["first_id"])
+    ]
     buffer.index_copy_(0, served.positions(message.received_at), products)
     if context.routing.collectives.lookups:
         context.transport.start(buffer, message.reversed()).wait()
@@ -51,7 +54,7 @@ def weight_gradients(
 
 
 def _products(
-    received: ReceivedIds, layout: DeviceLayout, stores: Sequence[Store], gradients: Vectors
+    received: ReceivedIds, bags: Bags, layout: DeviceLayout, stores: Sequence[Store], gradients: Vectors
 ) -> Tensor:
     """For every id that this rank served, in order."""
     found = [gradients.arena[:0]]
@@ -60,7 +63,7 @@ def _products(
         for stack in store.shape.stacks:
             staging = Staging.of(layout.replies, stack)
             matrix = store.matrices(stack)[0].detach()
-            rows, offsets, _ = staging.bags(received.bags)
+            rows, offsets, _ = staging.bags(bags)
             by_vector = staging.collect(gradients, received.asked.context.backend.scatter)
             found.append(
                 dot_products(

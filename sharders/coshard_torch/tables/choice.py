@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ from coshard_torch.kernels.choice import KernelName, backend_for
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.tables.flat import FlatStore
 from coshard_torch.tables.host import HostStore
+from coshard_torch.tables.id_maps import DynamicTable
 from coshard_torch.tables.store import Store, needs_dense_gradient, store_optimizer
 
 # fbgemm's CPU backward numbers rows with int32, and its GPU kernels are reported wrong above this width.
@@ -20,11 +22,18 @@ _MOST_CPU_ROWS = 2**31 - 1
 _MOST_GPU_WIDTH = 1024
 
 
-def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: torch.device) -> Store:
+def make_store(
+    shape: StoreShape,
+    kernel: KernelName,
+    backend: Backend,
+    device: torch.device,
+    dynamic: Mapping[int, DynamicTable],
+) -> Store:
     """`auto` takes fbgemm where it serves, except on a CPU that has a compiled back end, which is quicker."""
     is_wanted = kernel == "fbgemm" or (kernel == "auto" and (device.type != "cpu" or backend is REFERENCE))
     # Replicas need their gradient in hand to sum it, and rounding that is the same on every copy.
-    if is_wanted and shape.stacks and not needs_dense_gradient(shape) and device.type != "meta":
+    needs_flat_store = needs_dense_gradient(shape) or shape.key.is_dynamic
+    if is_wanted and shape.stacks and not needs_flat_store and device.type != "meta":
         obstacle = fbgemm_obstacle(shape, device)
         if obstacle is None:
             from coshard_torch.tables.fbgemm import FbgemmStore
@@ -33,10 +42,9 @@ def make_store(shape: StoreShape, kernel: KernelName, backend: Backend, device: 
         if kernel == "fbgemm":
             raise InputError(f"the fbgemm kernel cannot be used: {obstacle}; pass kernel='auto'")
     if shape.key.host_cache is None or device.type in ("cpu", "meta"):
-        return FlatStore(shape, backend, device)
-    return HostStore(
-        shape, backend_for(torch.device("cpu"), "torch" if kernel == "torch" else "auto"), backend
-    )
+        return FlatStore(shape, backend, device, dynamic)
+    on_host = backend_for(torch.device("cpu"), "torch" if kernel == "torch" else "auto")
+    return HostStore(shape, on_host, backend, dynamic)
 
 
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -9,14 +11,20 @@ from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Storage, Vectors, allocate
 from coshard_torch.primitives.tables import matrix_of
+from coshard_torch.tables.id_maps import DynamicTable, IdMaps
 from coshard_torch.tables.optimizer import Step
 from coshard_torch.tables.store import DTYPES, Store
 
 
 class FlatStore(Store):
-    """It is the only kind that can hold replicas, since it can hand out a gradient before applying it."""
+    """It is the only kind that can hold replicas, since it can hand out a gradient before applying it.
 
-    def __init__(self, shape: StoreShape, backend: Backend, device: torch.device) -> None:
+    Nor can any other give a row to another id in the course of a step.
+    """
+
+    def __init__(
+        self, shape: StoreShape, backend: Backend, device: torch.device, dynamic: Mapping[int, DynamicTable]
+    ) -> None:
         super().__init__(shape)
         self._backend = backend
         buffers = dict.fromkeys(("momenta", "squares"), allocate(0, torch.float32, device))
@@ -25,6 +33,9 @@ class FlatStore(Store):
             buffers[state.buffer] = made.fill_(self.optimizer.initial_accumulator)
         weights = allocate(shape.values, DTYPES[shape.key.data_type], device)
         self.storage = Storage(shape, Records(shape.tiles, device), weights, **buffers)
+        if shape.key.is_dynamic and shape.stacks:
+            weights.zero_()
+            self.id_maps = IdMaps(self.storage, dynamic, self.optimizer.initial_accumulator, backend)
 
     def matrices(self, stack: Stack) -> list[Tensor]:
         found = [matrix_of(self.storage.weights, stack)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Vectors, allocate, upload
 from coshard_torch.primitives.staging import Staging
 from coshard_torch.tables.flat import FlatStore
+from coshard_torch.tables.id_maps import DynamicTable
 from coshard_torch.tables.optimizer import Step
 
 _CPU = torch.device("cpu")
@@ -20,11 +23,14 @@ _CPU = torch.device("cpu")
 class HostStore(FlatStore):
     """Its vectors lie end to end in one buffer on the host, which crosses to the device in one copy.
 
-    The host waits for the device twice in a step: for the ids, and for their gradients.
+    The host waits for the device twice in a step: for the ids, and for their gradients. Raw ids cross
+    once more, to be resolved.
     """
 
-    def __init__(self, shape: StoreShape, on_host: Backend, on_device: Backend) -> None:
-        super().__init__(shape, on_host, _CPU)
+    def __init__(
+        self, shape: StoreShape, on_host: Backend, on_device: Backend, dynamic: Mapping[int, DynamicTable]
+    ) -> None:
+        super().__init__(shape, on_host, _CPU, dynamic)
         self._on_device = on_device
 
     def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> Bags | None:  # type: ignore[override]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from coshard_torch.primitives.first_values import DRAW_FACTORS
+from coshard_torch.primitives.hashing import mix
+
 _CHUNK_VALUES = {True: 2**17, False: 2**26}
-# The multipliers of SplitMix64's and MurmurHash3's finalisers, as signed integers.
-_MIX_64 = (-4658895280553007687, -7723592293110705685)
-_MIX_32 = (-2048144789, -1028477387)
 # The inverse of erf is infinite at 1.
 _BELOW_ONE = 1 - 2**-23
 
@@ -48,27 +48,25 @@ def _uniform(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each chunk of `target`, with fp32 values for it."""
     device = target.device
-    key = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little", signed=True)
-    by_column = _mix(torch.arange(columns.start, columns.stop, device=device) ^ ~key).int()
+    key = key_of(stream)
+    by_column = mix(torch.arange(columns.start, columns.stop, device=device) ^ ~key).int()
     chunk = max(1, _CHUNK_VALUES[device.type == "cpu"] // len(columns))
     at = 0
     for run in rows:
         for start in range(0, len(run), chunk):
             part = run[start : start + chunk]
-            by_row = _mix(torch.arange(part.start, part.stop, part.step, device=device) ^ key).unsqueeze(1)
+            by_row = mix(torch.arange(part.start, part.stop, part.step, device=device) ^ key).unsqueeze(1)
             # Both halves of a row's hash go in, or billions of rows would share vectors.
-            bits = (by_row.int() ^ by_column) * _MIX_32[0]
-            bits = (bits ^ ((bits >> 15) & 0x1FFFF)).add_((by_row >> 32).int()).mul_(_MIX_32[1])
-            bits = (bits ^ ((bits >> 13) & 0x7FFFF)).mul_(_MIX_32[0])
+            bits = (by_row.int() ^ by_column) * DRAW_FACTORS[0]
+            bits = (bits ^ ((bits >> 15) & 0x1FFFF)).add_((by_row >> 32).int()).mul_(DRAW_FACTORS[1])
+            bits = (bits ^ ((bits >> 13) & 0x7FFFF)).mul_(DRAW_FACTORS[0])
             values = (bits >> 8).float().mul_((high - low) / 2**24).add_((high + low) / 2)
             yield target[at : at + len(part)], values.clamp_(low, high)
             at += len(part)
 
 
-def _mix(values: Tensor) -> Tensor:
-    for shift, multiplier in zip((30, 27), _MIX_64, strict=True):
-        values = (values ^ ((values >> shift) & (2 ** (64 - shift) - 1))) * multiplier
-    return values ^ ((values >> 31) & (2**33 - 1))
+def key_of(stream: str) -> int:
+    return int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8], "little", signed=True)
 
 
 def _representable(bound: float, other: float, dtype: torch.dtype) -> float:

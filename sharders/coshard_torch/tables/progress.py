@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from coshard.schedule.id_map import tick
+from coshard.workload.dynamic import Dynamic
 from coshard_torch.tables.optimizer import OptimizerSpec, Step
 from coshard_torch.tables.store import Store
 
@@ -15,10 +17,12 @@ class Progress:
     """It is the same on every rank, and under every plan.
 
     `steps` counts each table's updates. `groups` has a parameter group for each distinct optimizer, and a
-    script changes its `lr`.
+    script changes its `lr`. `clocks` are those of the dynamic tables, whose `policies` go by their numbers.
     """
 
-    def __init__(self, optimizers: Sequence[OptimizerSpec]) -> None:
+    def __init__(self, optimizers: Sequence[OptimizerSpec], policies: Mapping[int, Dynamic]) -> None:
+        self._policies = policies
+        self.clocks = np.zeros((len(optimizers), 2), dtype=np.int64)
         self.steps = np.zeros(len(optimizers), dtype=np.int64)
         self.groups: dict[OptimizerSpec, dict[str, Any]] = {
             spec: {"params": [], "lr": spec.lr} for spec in optimizers
@@ -44,3 +48,5 @@ class Progress:
         self.steps += 1
         if frozen:
             self.steps[list(frozen)] -= 1
+        for table in self._policies.keys() - frozen:
+            tick(self.clocks[table], self._policies[table])

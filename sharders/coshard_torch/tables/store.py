@@ -11,6 +11,7 @@ from torch import Tensor
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
+from coshard_torch.tables.id_maps import IdMaps
 from coshard_torch.tables.optimizer import OptimizerSpec, Step
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -28,13 +29,15 @@ def needs_dense_gradient(shape: StoreShape) -> bool:
 class Store(ABC):
     """A rank's tiles of one type and optimizer, with that optimizer's state for their rows.
 
-    Once they are started, `marks` say of each row whether it has been updated.
+    Once they are started, `marks` say of each row whether it has been updated. A store of dynamic tiles has
+    `id_maps`.
     """
 
     def __init__(self, shape: StoreShape) -> None:
         self.shape = shape
         self.optimizer = store_optimizer(shape)
         self.marks: Tensor | None = None
+        self.id_maps: IdMaps | None = None
 
     @property
     def sums_gradients(self) -> bool:
@@ -59,7 +62,7 @@ class Store(ABC):
         self.marks.zero_()
 
     def mark(self, bags: Bags, backend: Backend) -> None:
-        """It follows each update."""
+        """It follows each update, and each lookup that stamps rows."""
         if self.marks is not None and self.shape.stacks:
             replies = self.shape.replies
             backend.mark(self.marks, bags.rows[bags.id_edges[replies.start] : bags.id_edges[replies.stop]])
@@ -77,6 +80,7 @@ class Store(ABC):
     def release(self) -> None:
         """Lets go of the memory, though a step that is under way may still hold the store."""
         self.marks = None
+        self.id_maps = None
 
     def write_back(self) -> None:  # noqa: B027
         """Brings the matrices up to date with any cache, so that they may be read."""

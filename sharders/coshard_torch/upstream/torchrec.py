@@ -32,6 +32,7 @@ __all__ = [
     "maybe_td_to_kjt",
     "optimizer_type_to_emb_opt_type",
     "process_group_of",
+    "stock_caller",
     "stock_first_rates",
     "stock_kernel_of",
     "stock_output_keys",
@@ -41,6 +42,8 @@ __all__ = [
 
 # fbgemm's.
 _DEFAULT_LEARNING_RATE = 0.01
+# The modules that build a sharded, quantised or fused collection from the configs of a plain one.
+_CONVERTERS = ("distributed.embedding", "distributed.quant", "quant.", "modules.fused")
 
 
 class Enumerator(EmbeddingEnumerator):
@@ -114,6 +117,15 @@ def process_group_of(module: Any) -> Any:
     """Of a `DistributedModelParallel` or a stock sharded module: the group of all ranks that it spans."""
     env = getattr(module, "_env", None)
     return getattr(env, "global_pg", None) or getattr(env, "process_group", None)
+
+
+def stock_caller() -> str | None:
+    """The module of TorchRec that is building its own kind of collection from one of ours, if any is."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("coshard_torch."):
+        frame = frame.f_back
+    caller: str = frame.f_globals.get("__name__", "") if frame else ""
+    return caller if caller.startswith(tuple(f"torchrec.{each}" for each in _CONVERTERS)) else None
 
 
 def stock_output_keys(module: Any) -> list[str]:

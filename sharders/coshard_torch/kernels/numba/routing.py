@@ -7,6 +7,7 @@ from torch import Tensor
 from coshard.schedule.header import Tally
 from coshard.schedule.locator import BAD_ID
 from coshard.schedule.wire import Signal
+from coshard_torch.kernels.numba.hashing import bucket_start, mix, spot_of
 from coshard_torch.kernels.numba.kernels import Array, Record, floats, helper, kernel, run, shares_for
 from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.primitives.data import Batch, Lanes, Routed
@@ -89,7 +90,7 @@ def _check(
         # Read as unsigned, a negative id is huge, so one comparison finds both faults.
         largest = np.uint64(0)
         longest = 0
-        for index in range(len(own)):
+        for index in range(0 if lane.buckets else len(own)):
             largest = max(largest, np.uint64(own[index]))
         for bag in range(lane.bags * lane.sends_lengths):
             longest = max(longest, edges[bag + 1] - edges[bag])
@@ -159,7 +160,10 @@ def _sort(
                 starts_vector = not lane.merges_repeats
                 position = counts.first_id + counts.ids
                 counts.ids += 1
-                rows[position] = located[index] << shift | index if lane.merges_repeats else located[index]
+                rows[position] = located[index]
+                if lane.merges_repeats:
+                    likeness = spot_of(mix(located[index])) if lane.buckets else located[index]
+                    rows[position] = likeness << shift | index
                 if lane.sends_lengths:
                     at = lane.first_length + own_part[index] * lane.bags + bag
                     starts_vector = not lengths[at]
@@ -173,18 +177,20 @@ def _sort(
             counts = tallies[each]
             if lane.merges_repeats:
                 own_rows = rows[counts.first_id :]
-                key_bits = bits_of(parts[lane.first_part + each].rows)
+                key_bits = bits_of(parts[lane.first_part + each].keys)
                 ordered = (
                     words if sort_words(own_rows, words, counters, counts.ids, shift, key_bits) else own_rows
                 )
-                counts.ids = counts.vectors = _merge_repeats(ordered, counts.ids, shift, own_rows, own_vector)
+                counts.ids = _merge_repeats(ordered, counts.ids, shift, located, own_rows, own_vector)
+                counts.vectors = counts.ids
             elif lane.sends_lengths and not lane.skips_empty_bags:
                 counts.vectors = lane.bags
 
 
 @helper
-def _locate(nodes: Array, lane: Record, row: int) -> tuple[int, int]:
-    """An id's part, and its row there. `coshard.schedule.locator` explains the step."""
+def _locate(nodes: Array, lane: Record, asked: int) -> tuple[int, int]:
+    """An id's part, and what is sent there. `coshard.schedule.locator` explains the step."""
+    row = bucket_start(spot_of(mix(asked)), lane.buckets) if lane.buckets else asked
     if not 0 <= row < lane.rows:
         return BAD_ID, 0
     node = nodes[lane.root]
@@ -193,7 +199,7 @@ def _locate(nodes: Array, lane: Record, row: int) -> tuple[int, int]:
         rounds = 0 if blocks < node.fanout else _quotient(blocks, node.fanout)
         row -= (blocks - rounds) * node.block
         node = nodes[node.first_child + blocks - rounds * node.fanout]
-    return node.part, row
+    return node.part, asked if lane.buckets else row
 
 
 @helper
@@ -203,14 +209,14 @@ def _quotient(dividend: int, divisor: int) -> int:
 
 
 @helper
-def _merge_repeats(ordered: Array, count: int, shift: int, rows: Array, vector: Array) -> int:
+def _merge_repeats(ordered: Array, count: int, shift: int, located: Array, rows: Array, vector: Array) -> int:
     """Keeps one of each row of the sorted words, gives each entry its row's number, and counts the rows."""
     distinct = 0
-    previous = -1
+    previous = 0
     for index in range(count):
-        row = ordered[index] >> shift
         entry = ordered[index] & ((1 << shift) - 1)
-        distinct += row != previous
+        row = located[entry]
+        distinct += not index or row != previous
         rows[distinct - 1] = previous = row
         vector[entry] = distinct - 1
     return distinct

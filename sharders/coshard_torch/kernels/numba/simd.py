@@ -22,16 +22,16 @@ from coshard_torch.primitives.data import (
 )
 
 LANES = 8
-_INT = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INT = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
-_INTS = ir.VectorType(_INT, LANES)
+INTS = ir.VectorType(INT, LANES)
 
-_SIMD = type("Simd", (types.Type,), {"__reduce__": lambda _: "_SIMD", "__module__": __name__})("Simd")
-register_model(type(_SIMD))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+SIMD = type("Simd", (types.Type,), {"__reduce__": lambda _: "SIMD", "__module__": __name__})("Simd")
+register_model(type(SIMD))(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-def _operation(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def operation(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turns a function that emits LLVM code into one that kernels can call.
 
     It gets the builder, and then its arguments, with each array as a pointer to its first value.
@@ -56,20 +56,20 @@ def _operation(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return define
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _spread(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
+def in_all_lanes(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, INT(0))
+    return builder.shuffle_vector(first, first, INTS(None))
 
 
 def _in_row(builder: Any, data: Any, at: Any, left: Any) -> tuple[Any, Any, Any]:
     """A pointer to eight values of an array of fp32, or of fp16 as uint16, their type, and which are used."""
-    kind = _HALVES if data.type.pointee == ir.IntType(16) else _FLOATS
-    used = builder.icmp_signed("<", _INTS(list(range(LANES))), _spread(builder, builder.trunc(left, _INT)))
+    kind = _HALVES if data.type.pointee == ir.IntType(16) else FLOATS
+    used = builder.icmp_signed("<", INTS(list(range(LANES))), in_all_lanes(builder, builder.trunc(left, INT)))
     return builder.bitcast(builder.gep(data, [at]), kind.as_pointer()), kind, used
 
 
@@ -77,7 +77,7 @@ def _masked(operation: str, kind: Any) -> str:
     return f"llvm.masked.{operation}.v{LANES}{'f16' if kind == _HALVES else 'f32'}.p0"
 
 
-@_operation(_SIMD)
+@operation(SIMD)
 def load(builder: Any, data: Any, at: Any, left: Any) -> Any:
     """`load(array, at, left)`, with zeros past the row's end."""
     pointer, kind, used = _in_row(builder, data, at, left)
@@ -86,16 +86,16 @@ def load(builder: Any, data: Any, at: Any, left: Any) -> Any:
             all_eight = builder.load(pointer, align=1), builder.block
         with partial:
             some = (
-                _call(builder, _masked("load", kind), kind, pointer, _INT(1), used, kind(None)),
+                call(builder, _masked("load", kind), kind, pointer, INT(1), used, kind(None)),
                 builder.block,
             )
     values = builder.phi(kind)
     values.add_incoming(*all_eight)
     values.add_incoming(*some)
-    return builder.fpext(values, _FLOATS)
+    return builder.fpext(values, FLOATS)
 
 
-@_operation(types.void)
+@operation(types.void)
 def store(builder: Any, data: Any, at: Any, left: Any, values: Any) -> None:
     """`store(array, at, left, values)`.
 
@@ -107,72 +107,70 @@ def store(builder: Any, data: Any, at: Any, left: Any, values: Any) -> None:
         with whole:
             builder.store(values, pointer, align=1)
         with partial:
-            _call(builder, _masked("store", kind), ir.VoidType(), values, pointer, _INT(1), used)
+            call(builder, _masked("store", kind), ir.VoidType(), values, pointer, INT(1), used)
 
 
-@_operation(types.void)
+@operation(types.void)
 def stream(builder: Any, data: Any, at: Any, values: Any) -> None:
     """`stream(array, at, values)` writes past the caches, to an address that is a multiple of 32."""
-    written = builder.store(values, builder.bitcast(builder.gep(data, [at]), _FLOATS.as_pointer()), align=32)
-    written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+    written = builder.store(values, builder.bitcast(builder.gep(data, [at]), FLOATS.as_pointer()), align=32)
+    written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
 
 
-@_operation(types.void)
+@operation(types.void)
 def finish_streaming(builder: Any) -> None:
     """Other threads are sure to see what was streamed only after this."""
     builder.fence("seq_cst")
 
 
-@_operation(types.int64)
+@operation(types.int64)
 def address(builder: Any, data: Any, at: Any) -> Any:
     return builder.ptrtoint(builder.gep(data, [at]), ir.IntType(64))
 
 
-@_operation(_SIMD)
+@operation(SIMD)
 def spread(builder: Any, value: Any) -> Any:
     """`spread(number)`, in all eight places."""
-    return _spread(builder, builder.fptrunc(value, ir.FloatType()))
+    return in_all_lanes(builder, builder.fptrunc(value, ir.FloatType()))
 
 
-@_operation(_SIMD)
+@operation(SIMD)
 def square_root(builder: Any, values: Any) -> Any:
-    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, values)
+    return call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, values)
 
 
-@_operation(types.float32)
+@operation(types.float32)
 def total(builder: Any, values: Any) -> Any:
     for distance in (4, 2, 1):
-        partners = _INTS([lane ^ distance for lane in range(LANES)])
+        partners = INTS([lane ^ distance for lane in range(LANES)])
         values = builder.fadd(values, builder.shuffle_vector(values, values, partners))
-    return builder.extract_element(values, _INT(0))
+    return builder.extract_element(values, INT(0))
 
 
-@_operation(_SIMD)
+@operation(SIMD)
 def round_at_random(builder: Any, values: Any, position: Any, salt: Any) -> Any:
     """`round_at_random(values, first position, salt)`, to values that fp16 holds, as `Rule` describes."""
-    first = builder.trunc(builder.add(salt, builder.mul(position, position.type(NOISE_STRIDE))), _INT)
-    draws = builder.add(_spread(builder, first), _INTS([lane * NOISE_STRIDE for lane in range(LANES)]))
-    draws = builder.sitofp(builder.and_(draws, _INTS(NOISE_LEVELS - 1)), _FLOATS)
-    power_of_two = builder.bitcast(
-        builder.and_(builder.bitcast(values, _INTS), _INTS(EXPONENT_BITS)), _FLOATS
-    )
-    gap = builder.fmul(power_of_two, _FLOATS(HALF_PRECISION))
-    gap = _call(builder, f"llvm.maxnum.v{LANES}f32", _FLOATS, gap, _FLOATS(SMALLEST_HALF))
-    steps = builder.fadd(builder.fdiv(values, gap), builder.fmul(draws, _FLOATS(1 / NOISE_LEVELS)))
-    return builder.fmul(_call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, steps), gap)
+    first = builder.trunc(builder.add(salt, builder.mul(position, position.type(NOISE_STRIDE))), INT)
+    draws = builder.add(in_all_lanes(builder, first), INTS([lane * NOISE_STRIDE for lane in range(LANES)]))
+    draws = builder.sitofp(builder.and_(draws, INTS(NOISE_LEVELS - 1)), FLOATS)
+    power_of_two = builder.bitcast(builder.and_(builder.bitcast(values, INTS), INTS(EXPONENT_BITS)), FLOATS)
+    gap = builder.fmul(power_of_two, FLOATS(HALF_PRECISION))
+    gap = call(builder, f"llvm.maxnum.v{LANES}f32", FLOATS, gap, FLOATS(SMALLEST_HALF))
+    steps = builder.fadd(builder.fdiv(values, gap), builder.fmul(draws, FLOATS(1 / NOISE_LEVELS)))
+    return builder.fmul(call(builder, f"llvm.floor.v{LANES}f32", FLOATS, steps), gap)
 
 
-@_operation(types.void)
+@operation(types.void)
 def prefetch(builder: Any, data: Any, at: Any) -> None:
     """`prefetch(array, at)` starts loading a cache line. It never faults, wherever it points."""
     pointer = builder.bitcast(builder.gep(data, [at]), ir.IntType(8).as_pointer())
-    for_reading = _INT(0)
-    into_level_2 = _INT(2)
-    is_data = _INT(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_level_2, is_data)
+    for_reading = INT(0)
+    into_level_2 = INT(2)
+    is_data = INT(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_level_2, is_data)
 
 
-@_operation(types.void)
+@operation(types.void)
 def write_bytes(builder: Any, message: Any, at: Any, value: Any) -> None:
     """`write_bytes(message, at, number)`, in the number's own type. Messages have no padding to align it."""
     builder.store(value, builder.bitcast(builder.gep(message, [at]), value.type.as_pointer()), align=1)
@@ -182,20 +180,20 @@ def _reader(kind: Any, machine_type: Any) -> Callable[..., Any]:
     def read(builder: Any, message: Any, at: Any) -> Any:
         return builder.load(builder.bitcast(builder.gep(message, [at]), machine_type.as_pointer()), align=1)
 
-    return _operation(kind)(read)
+    return operation(kind)(read)
 
 
 read_int16 = _reader(types.int16, ir.IntType(16))
-read_int32 = _reader(types.int32, _INT)
+read_int32 = _reader(types.int32, INT)
 read_int64 = _reader(types.int64, ir.IntType(64))
 read_float = _reader(types.float32, ir.FloatType())
 
 
 def _define_arithmetic(function: Callable[..., Any], instruction: str) -> None:
     # "contract" lets a product and a sum become one instruction.
-    emitted = _operation(_SIMD)(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    emitted = operation(SIMD)(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     overload(function, jit_options=WITHOUT_RUNTIME | {"forceinline": True})(
-        lambda a, b: (lambda a, b: emitted(a, b)) if a == b == _SIMD else None
+        lambda a, b: (lambda a, b: emitted(a, b)) if a == b == SIMD else None
     )
 
 

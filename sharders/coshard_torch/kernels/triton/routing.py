@@ -7,6 +7,7 @@ from torch import Tensor
 from coshard.schedule import locator
 from coshard.schedule.header import tally_edges
 from coshard.schedule.wire import Signal
+from coshard_torch.kernels.triton.hashing import bucket_start, mix, spot_of
 from coshard_torch.kernels.triton.kernels import (
     IDS_AT_ONCE,
     LANE,
@@ -49,9 +50,8 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     zeros = make(key_words + lanes.sorted_lengths, dtype=torch.int32, device=device)
     keys = zeros[:key_words].view(key_type)
     counted = zeros[key_words:]
-    part, vector, whole_part, mark = (zeros.new_empty(entries) for _ in range(4))
-    located = ids.new_empty(entries)
-    rows = ids.new_empty(entries)
+    part, vector, whole_part = (zeros.new_empty(entries) for _ in range(3))
+    located, mark, rows = (ids.new_empty(entries) for _ in range(3))
     weights = None if batch.weights is None else batch.weights.new_empty(entries)
 
     tables = (lanes.lanes.tensor, lanes.parts.tensor)
@@ -131,6 +131,7 @@ def _locate(
     sends_lengths = tl.load(lane + LANE.sends_lengths)
     merges = tl.load(lane + LANE.merges_repeats)
     skips = tl.load(lane + LANE.skips_empty_bags)
+    buckets = tl.load(lane + LANE.buckets)
     first = _offset(offsets, first_bag, size)
     stop = _offset(offsets, first_bag + bags, size)
     _check_lengths(lengths, offsets, size, total_bags, summary, AT_ONCE)
@@ -145,7 +146,12 @@ def _locate(
     for start in range(first + turn * AT_ONCE, stop, turns * AT_ONCE):
         position = start + each
         is_id = position < stop
-        row = tl.load(ids + position, is_id, other=0)
+        asked = tl.load(ids + position, is_id, other=0)
+        row = asked
+        spot = asked
+        if buckets != 0:
+            spot = spot_of(mix(asked))
+            row = bucket_start(spot, buckets)
         is_bad = (row < 0) | (row >= tl.load(lane + LANE.rows))
         if tl.max(is_bad.to(tl.int32)) > 0:
             tl.atomic_or(summary + SUMMARY.flags, _BAD_ID)
@@ -156,12 +162,14 @@ def _locate(
             is_sent = is_id & (in_lane >= 0)
             own_part = tl.load(lane + LANE.first_part) + in_lane
             bag = last_at_most(offsets, first_bag, bags * sends_lengths, position)
-            key = 1 + tl.load(parts + own_part * PART.words + PART.first_key, is_sent, other=0) + row * merges
+            key = 1 + tl.load(parts + own_part * PART.words + PART.first_key, is_sent, other=0)
+            key += tl.where(buckets != 0, spot, row) * merges
+            row = tl.where(buckets != 0, asked, row)
             tl.store(part + entry, in_lane.to(tl.int32), is_id)
             tl.store(keys + entry, key.to(keys.dtype.element_ty), is_sent)
             tl.store(whole_part + entry, own_part.to(tl.int32), is_sent)
             tl.store(located + entry, row, is_sent)
-            tl.store(mark + entry, (tl.where(skips != 0, bag, position) * (1 - merges)).to(tl.int32), is_sent)
+            tl.store(mark + entry, tl.where(merges != 0, row, tl.where(skips != 0, bag, position)), is_sent)
             if sends_lengths != 0:
                 length = counted + tl.load(lane + LANE.first_length) + in_lane * bags + bag
                 tl.atomic_add(length, 1, is_sent, sem="relaxed")

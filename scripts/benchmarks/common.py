@@ -108,6 +108,10 @@ def start(parser):
     return args, comm.world(), partial(print, flush=True) if comm.world().rank == 0 else lambda *_: None
 
 
+def spread(values):
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
 def peak_bytes(build, group):
     """For each rank, how far building a step and running it raise its resident memory, less new code."""
     libc = ctypes.CDLL(None)

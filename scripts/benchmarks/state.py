@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
-from common import SHRUNKEN, Inputs, Step, added_peak, shrunken
+from common import SHRUNKEN, Inputs, Step, added_peak, shrunken, spread
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import get_default_sharders
@@ -212,10 +212,6 @@ def seconds(action, group):
     began = time.perf_counter()
     action()
     return max(group.all_gather_data(time.perf_counter() - began))
-
-
-def spread(values):
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def remove(folder, group):

@@ -30,7 +30,17 @@ from tests.support.batches import use_small_batches
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import ANY_BANDS, whole
 from tests.support.ranks import run_ranks
-from tests.support.twin import EPS, GROWN_SHAPES, LR, POLICY, Net, Twin, draw_ids, features_of
+from tests.support.twin import (
+    EPS,
+    FIRST_ACCUMULATOR,
+    GROWN_SHAPES,
+    LR,
+    POLICY,
+    Net,
+    Twin,
+    draw_ids,
+    features_of,
+)
 
 OPTIMIZERS = {
     "sgd": optimizers.SGD,
@@ -76,6 +86,8 @@ class Job:
         self.folder = folder
         self.net = Net(self.shapes)
         arguments = {"lr": LR} if twin.optimizer == "sgd" else {"lr": LR, "eps": EPS}
+        if "adagrad" in twin.optimizer:
+            arguments["initial_accumulator_value"] = FIRST_ACCUMULATOR
         apply_optimizer_in_backward(OPTIMIZERS[twin.optimizer], self.net.sparse.parameters(), arguments)
         self.forward, self.saved_part = self._sharded(plan, wrapping, coshard_torch.sharders(kernel=kernel))
         self.dense = torch.optim.Adam(self.net.top.parameters(), lr=LR, eps=EPS)
@@ -278,7 +290,7 @@ class Script:
             self.job.load()
 
     def roll_back_to_column_bands(self):
-        """Their row-wise state is merged into accumulators that are not zero."""
+        """Their row-wise state is merged by a reshard, and then by a load."""
         self.reshard(layout(list(range(self.world_size))[:2], Shard(1)))
         self.train()
         self.roll_back()

@@ -19,6 +19,8 @@ RAW_IDS = 2000
 SAMPLES = 12
 LR = 0.05
 EPS = 1e-3
+# Of both Adagrads. New stores start with it, so whatever adds into them must clear them first.
+FIRST_ACCUMULATOR = 1e-4
 BETAS = (0.9, 0.999)
 
 
@@ -64,10 +66,11 @@ def features_of(ids, samples=slice(None)):
 class Table:
     """A row-wise accumulator is kept for every value, and is alike across each tile's columns."""
 
-    def __init__(self, weight):
+    def __init__(self, weight, optimizer):
         self.weight = weight
         self.momenta = torch.zeros_like(weight)
-        self.squares = torch.zeros_like(weight)
+        self.first_squares = FIRST_ACCUMULATOR if "adagrad" in optimizer else 0
+        self.squares = torch.full_like(weight, self.first_squares)
         self.steps = 0
         self.tiles = []
 
@@ -104,7 +107,9 @@ class Twin:
         self.optimizer = optimizer
         self.shapes = FIRST_SHAPES
         self.net = Net(self.shapes)
-        self.tables = {name: Table(each.weight) for name, each in self.net.sparse.embedding_bags.items()}
+        self.tables = {
+            name: Table(each.weight, optimizer) for name, each in self.net.sparse.embedding_bags.items()
+        }
         self.dense = torch.optim.Adam(self.net.top.parameters(), lr=LR, eps=EPS)
         self.loader = torch.Generator().manual_seed(0)
         self.frozen = set()
@@ -158,7 +163,7 @@ class Twin:
         self.net.sparse = Net(self.shapes).sparse
         for name, each in self.net.sparse.embedding_bags.items():
             old = self.tables.get(name)
-            new = self.tables[name] = Table(each.weight)
+            new = self.tables[name] = Table(each.weight, self.optimizer)
             if old:
                 sources, targets = _rehashed(held) if name == "d" else [slice(len(old.weight))] * 2
                 new.steps = old.steps
@@ -172,7 +177,7 @@ class Twin:
                 values[targets] = old_map[kind][sources]
 
     def _backward(self, loss):
-        """A row that has changed hands starts without optimizer state."""
+        """A row that has changed hands starts with fresh optimizer state."""
         dynamic = self.tables["d"]
         dynamic.weight.requires_grad_("d" not in self.frozen)
         before = self.held()
@@ -180,7 +185,7 @@ class Twin:
         loss().backward()
         renewed = [row for raw_id, row in self.held().items() if before.get(raw_id) != row]
         dynamic.momenta[renewed] = 0
-        dynamic.squares[renewed] = 0
+        dynamic.squares[renewed] = dynamic.first_squares
 
     def _update(self, ids):
         held = self.held()

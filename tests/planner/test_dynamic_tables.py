@@ -84,6 +84,17 @@ def test_a_bad_policy_is_named(policy, tmp_path):
             make()
 
 
+def test_a_sheet_states_a_policy_in_columns(tmp_path):
+    file = tmp_path / "tables.csv"
+    header = "batch_size;8\nname;rows;dim;dynamic;eviction;ttl_steps;admit_probability\n"
+    file.write_text(header + "a;64;8;TRUE;LFU;500;0,5\nb;64;8;yes;;;\nc;64;8;;;;\n")
+    policies = [table.dynamic and table.dynamic.policy for table in Workload.load(file).tables]
+    assert policies == [Dynamic("lfu", 500, 0.5), Dynamic(), None]
+    file.write_text(header + "a;64;8;no;;500;\n")
+    with pytest.raises(InputError, match=r"tables\.csv:3: ttl_steps is for a table whose dynamic is true"):
+        Workload.load(file)
+
+
 def test_the_commands_know_them(tmp_path):
     for name, dynamic in {"lru": True, "lfu": {"eviction": "lfu", "ttl_steps": 500}, "fixed": False}.items():
         workload(dynamic=dynamic).save(tmp_path / f"{name}-workload.json")
@@ -165,6 +176,8 @@ def test_profiling_again_keeps_the_policy_and_grows_by_a_whole_factor(tmp_path):
     assert new.row_rules == old.row_rules
     assert new.tables[0].dynamic.policy == Dynamic("lfu")
     assert new.tables[0].num_embeddings % old.tables[0].num_embeddings == 0
+    refused = coshard("profile", tmp_path / "3000.csv", "--from", tmp_path / "old.json", "--rows-per-id", 2)
+    assert "--rows-per-id would do nothing" in refused.stderr
     assert "load them with --grow or grow=True: user" in said
 
 

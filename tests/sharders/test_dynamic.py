@@ -226,6 +226,43 @@ def test_evaluation_no_grad_freezing_and_recomputing_change_nothing():
     run_ranks(2, only_training_changes_the_map)
 
 
+def recomputed_and_compiled(group):
+    plain = Tables(policy=POLICIES[3])
+    for step in range(3):
+        (loss_on(plain, None, step + 1) + loss_on(plain, None, step)).backward()
+    for model, its_group in (
+        (Tables(policy=POLICIES[3]), None),
+        (Tables(policy=POLICIES[3]).sharded(LAYOUTS, group), group),
+    ):
+        for step in range(3):
+            compiled = torch.compile(model, backend="eager")
+            first = checkpoint(loss_on, model, its_group, step + 1, use_reentrant=False)
+            (first + loss_on(compiled, its_group, step)).backward()
+        assert stamps_in(whole_state(model, group), plain.prefix("d")) == stamps_in(
+            whole_state(plain), plain.prefix("d")
+        )
+        with pytest.raises(InputError, match="use_reentrant=False"):
+            checkpoint(loss_on, model, its_group, 0, use_reentrant=True)
+
+
+def test_a_pass_that_is_repeated_after_an_update_gives_no_rows():
+    run_ranks(2, recomputed_and_compiled)
+
+
+def modes_that_differ(group):
+    model = Tables().sharded(LAYOUTS, group)
+    with pytest.raises(InputError, match="others under eval"), torch.set_grad_enabled(group.rank == 0):
+        loss_on(model, group, 0)
+    with pytest.raises(InputError, match="others under eval"):
+        loss_on(model.train(group.rank == 0), group, 0)
+    loss_on(model.requires_grad_(False), group, 0)
+    assert dynamic_stats(model)["d"].held == 0
+
+
+def test_ranks_that_disagree_on_training_are_stopped_before_their_maps_differ():
+    run_ranks(2, modes_that_differ)
+
+
 def lookups_that_overlap(group):
     reference = Tables(rows=64, optimizer=torch.optim.SGD)
     model = Tables(rows=64, optimizer=torch.optim.SGD).sharded(LAYOUTS, group)
@@ -353,6 +390,7 @@ def test_a_plan_for_inference_may_have_copies():
     ("make", "message"),
     [
         (lambda: one_table(init_fn=nn.init.xavier_uniform_), "its init_fn cannot do; use torch.nn.init's"),
+        (lambda: vectors_of(one_table(), [1.5]), "ids of the type torch.float32"),
         (lambda: one_table("lru"), "its policy is 'lru'; give a coshard.Dynamic"),
         (lambda: one_table(rows=2**38), "at most 137,438,953,472 rows"),
         (

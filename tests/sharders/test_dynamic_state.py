@@ -103,7 +103,7 @@ def test_growth_that_would_lose_an_id_is_refused_and_the_remedy_works(tmp_path):
         load_checkpoint(tmp_path, one_table(256))
     with pytest.raises(InputError, match=r"would lose ids.*give it 256 rows"):
         load_checkpoint(tmp_path, one_table(192), grow=True)
-    with pytest.raises(InputError, match=r"has the shape \(128, 8\) there"):
+    with pytest.raises(InputError, match="would lose ids in 64 rows"):
         load_checkpoint(tmp_path, one_table(64), grow=True)
     load_checkpoint(tmp_path, grown := one_table(256).eval(), grow=True)
     assert torch.equal(vectors_of(grown, ids), vectors_of(model, ids))
@@ -206,6 +206,7 @@ def test_an_export_refuses_what_it_cannot_look_up(tmp_path):
     for table, ids, message in [
         ("f", [40], "id 40 is out of range for table 'f'"),
         ("dd", [0], "no tables called 'dd'"),
+        ("d", [2**64 - 1], "id 18446744073709551615 is no int64"),
         ("d", ["ann"], "coshard.id_rows turns text into ids"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -18,6 +18,8 @@ from tests.support.models import ANY_BANDS, loss_of, whole
 
 SAMPLES = 24
 FIXED_ROWS = 40
+# At 0.1, hot rows are chaotic: merely reversing a batch moves the unsharded model by more than 1e-5.
+LR = 0.02
 
 
 class Tables(nn.Module):
@@ -54,7 +56,7 @@ class Tables(nn.Module):
         self.sparse.is_reference = True
         self.data_type = "fp16" if config.get("data_type") == DataType.FP16 else "fp32"
         if optimizer:
-            arguments = {"lr": 0.1} if optimizer is torch.optim.SGD else {"lr": 0.1, "eps": 1e-3}
+            arguments = {"lr": LR} if optimizer is torch.optim.SGD else {"lr": LR, "eps": 1e-3}
             apply_optimizer_in_backward(optimizer, self.sparse.parameters(), arguments)
 
     def forward(self, features):

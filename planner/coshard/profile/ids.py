@@ -38,7 +38,9 @@ def id_rows(
         raise InputError("a salt is for hashing into a fixed table; give its rows too")
     try:
         column = cells if isinstance(cells, pa.Array) else pa.array(cells)
-    except (pa.ArrowException, OverflowError) as error:
+    except OverflowError:
+        raise InputError("a cell's number is no int64; give such cells as text") from None
+    except pa.ArrowException as error:
         raise InputError(f"the cells must be all texts, all numbers or all lists ({error})") from None
     ids, lengths = id_bags(column, separator)
     if rows is None:

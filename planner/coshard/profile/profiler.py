@@ -69,7 +69,13 @@ class Profile:
         """
         earlier = self.earlier.workload.to_data() if self.earlier else {}
         tables = {table["name"]: table for table in earlier.get("tables", ())}
-        for dropped in set(self.earlier.rules if self.earlier else ()) - set(self.counters):
+        rules = self.earlier.rules if self.earlier else {}
+        has_dynamic = any(rule.rows is None for rule in rules.values())
+        if rows_per_id and has_dynamic and self.counters.keys() <= rules.keys():
+            raise InputError(
+                "--from keeps tables dynamic, so --rows-per-id would do nothing; drop one of them"
+            )
+        for dropped in set(rules) - set(self.counters):
             del tables[dropped]
         columns = {}
         for name, counter in self.counters.items():

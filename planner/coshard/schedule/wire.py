@@ -38,6 +38,7 @@ class Signal(IntFlag):
     REFUSED = 4  # The batch has some other fault, and was not routed.
     LEARNS_WEIGHTS = 8  # The ids' weights need their gradients.
     WROTE_COPIES = 16  # Someone may have written into replicated tiles, so the copies must be made equal.
+    KEEPS_MAPS = 32  # This rank's lookup will give no id a row, so no other rank's may.
 
 
 # The flags' word has, from this bit on, a checksum of the tables that the reader has frozen or thawed.

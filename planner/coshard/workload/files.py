@@ -8,7 +8,7 @@ from typing import Any
 
 from coshard.errors import InputError
 from coshard.files.document import Document, parse_document
-from coshard.files.schema import canonical
+from coshard.files.schema import Flag, Model, canonical, validate
 from coshard.files.sheet import Row, Sheet, meaning_of_commas, parse_sheet
 from coshard.files.text import StrPath, read_text
 from coshard.workload.constraints import Constraints
@@ -26,15 +26,28 @@ _SYNONYMS = {
 # What a sheet may say once for the whole workload, in a column or in a row above the header.
 _SETTINGS = ("batch_size", "global_batch_size", "optimizer", "reserve", "exchange_dtype", "inference")
 _LISTS = ("pooling_factors", "bags_per_sample", "features", "layouts", "exchanges", "band_widths")
-_FRACTIONAL = ("pooling_factors", "bags_per_sample", "zipf", "host_cache", "reserve")
+_FRACTIONAL = (
+    "pooling_factors",
+    "bags_per_sample",
+    "zipf",
+    "host_cache",
+    "reserve",
+    "admit_probability",
+    "new_ids",
+)
 _TABLE_COLUMNS = [
     name
     for name in Table.model_fields
     if name not in ("access", "constraints", "inference", "kernel_options", "options", "tower")
 ]
-_COLUMNS = [*_TABLE_COLUMNS, *Constraints.model_fields, "zipf", *_SETTINGS]
+_POLICY_COLUMNS = ("eviction", "ttl_steps", "admit_probability", "new_ids")
+_COLUMNS = [*_TABLE_COLUMNS, *Constraints.model_fields, *_POLICY_COLUMNS, "zipf", *_SETTINGS]
 _IGNORED = "ignored"
 _NEARLY = 0.72
+
+
+class _Switch(Model):
+    dynamic: Flag
 
 
 def workload_document(path: StrPath) -> Document:
@@ -76,6 +89,7 @@ def _parse_sheet(text: str, origin: str) -> Document:
                 )
             if cell and column != _IGNORED:
                 _put(document, table, column, _read_cell(column, cell, sheet, f"{origin}:{line}"), line)
+        _gather_policy(table, f"{origin}:{line}")
         document.lines["tables", len(document.data["tables"])] = line
         document.data["tables"].append(table)
     return document
@@ -116,10 +130,17 @@ def _put(document: Document, table: dict[str, Any], column: str, value: Any, lin
         table["access"] = {"zipf": value}
     elif column in Constraints.model_fields:
         table.setdefault("constraints", {})[column] = value
-    elif column in _TABLE_COLUMNS:
+    elif column in (*_TABLE_COLUMNS, *_POLICY_COLUMNS):
         table[column] = value
     else:
         _put_setting(document, column, value, line)
+
+
+def _gather_policy(table: dict[str, Any], where: str) -> None:
+    if policy := {column: table.pop(column) for column in _POLICY_COLUMNS if column in table}:
+        if not validate(_Switch, Document(where, {"dynamic": table.get("dynamic", False)})).dynamic:
+            raise InputError(f"{where}: {next(iter(policy))} is for a table whose dynamic is true")
+        table["dynamic"] = policy
 
 
 def _put_setting(document: Document, key: str, value: str, line: int) -> None:

@@ -14,6 +14,7 @@ from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard.workload.dynamic import Dynamic, DynamicUse
 from coshard_torch.adapter.distributions import quantiles_of
+from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.tables import table_of
 from coshard_torch.adapter.unsharded import UnshardedTable
 from coshard_torch.tables.id_maps import DynamicTable
@@ -52,8 +53,12 @@ class DynamicCollection(nn.Module):
 
     def _take_in(self, features: Any) -> list[UnshardedTable]:
         """Gives the tables that a backward pass would train. All features of a table get rows together."""
-        is_trained = torch.is_grad_enabled()
-        trained = [table for table in self._features_of if is_trained and table.weight.requires_grad]
+        trainable = [table for table in self._features_of if table.weight.requires_grad]
+        trained = trainable if torch.is_grad_enabled() else []
+        if trainable:
+            refuse_reentrant_checkpointing(self)
+        if features.values().is_floating_point() and features.values().numel():
+            raise InputError(f"the batch has ids of the type {features.values().dtype}; give int32 or int64")
         if trained and not self.is_reference and dist.is_initialized() and dist.get_world_size() > 1:
             raise InputError(
                 f"the dynamic table {trained[0].described.name!r} is not sharded, so each of the "
@@ -62,7 +67,7 @@ class DynamicCollection(nn.Module):
         by_key = features.to_dict()
         for table, keys in self._features_of.items():
             ids = torch.cat([by_key[key].values().long() for key in keys])
-            table.take_in(ids, inserts=self.training and table in trained)
+            table.take_in(ids, inserts=gives_rows(self) and table in trained)
         return trained
 
     def _refuse_stock_caller(self) -> None:
@@ -96,6 +101,7 @@ class DynamicEmbeddingBagCollection(DynamicCollection, EmbeddingBagCollection):
         self._refuse_stock_caller()
         return super().embedding_bag_configs()
 
+    @never_compiled
     def forward(self, features: Any) -> Any:
         features = maybe_td_to_kjt(features, None)
         trained = self._take_in(features)
@@ -126,6 +132,7 @@ class DynamicEmbeddingCollection(DynamicCollection, EmbeddingCollection):
         self._refuse_stock_caller()
         return super().embedding_configs()
 
+    @never_compiled
     def forward(self, features: Any) -> Any:
         features = maybe_td_to_kjt(features, None)
         trained = self._take_in(features)

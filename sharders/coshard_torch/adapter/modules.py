@@ -16,11 +16,13 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.streamable import Multistreamable
 
 from coshard.errors import InputError
+from coshard.schedule.wire import Signal
 from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, outside_inference_mode
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
 from coshard_torch.adapter.inputs import BatchReader, Expansion
+from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.adapter.parameters import TableModule
 from coshard_torch.adapter.state_dicts import StateDicts
@@ -165,6 +167,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def extra_repr(self) -> str:
         return str(self.module_sharding_plan).strip("\n")
 
+    @never_compiled
     def forward(self, *arguments: Any, **named: Any) -> Any:
         with self.engine.threads.lock:
             return super().forward(*arguments, **named)
@@ -173,6 +176,8 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
+        if self._trains_dynamic_tables():
+            refuse_reentrant_checkpointing(self)
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
 
@@ -191,7 +196,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         # The ranks compared the tables that were frozen at first when they started.
         changed = sorted(self._frozen() ^ self._frozen_at_first)
         freezing = zlib.crc32(bytes(str(changed), "ascii")) if changed else 0
-        return engine.send_counts(batch, shape, self.state_dicts.copies.flags(), freezing)
+        flags = self.state_dicts.copies.flags()
+        if self._trains_dynamic_tables() and not gives_rows(self):
+            flags |= Signal.KEEPS_MAPS
+        return engine.send_counts(batch, shape, flags, freezing)
 
     def _look_up(self, received: ReceivedIds) -> PendingOutput:
         engine = self.engine
@@ -200,7 +208,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.state_dicts.settle(received)
         received = engine.current(received)
         scale = 1 / engine.group.size if divides_gradients() else 1.0
-        training = Training(scale, self._frozen(), self.state_dicts.updating, inserts=self.training)
+        training = Training(scale, self._frozen(), self.state_dicts.updating, inserts=gives_rows(self))
         output = PendingOutput(engine, received, training, self._external)
         if engine.table_store.dynamic:
             self.state_dicts.copies.after_change()
@@ -209,6 +217,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         if self._after_output:
             self._after_output()
         return output
+
+    def _trains_dynamic_tables(self) -> bool:
+        dynamic = self.engine.table_store.dynamic
+        return bool(dynamic and dynamic.keys() - self._frozen())
 
     def _frozen(self) -> frozenset[int]:
         # A weight that is watched would otherwise answer in Python, which is slow.

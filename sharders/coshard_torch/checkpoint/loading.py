@@ -138,6 +138,8 @@ class Loading:
         new = self._tensors[key].shape
         is_from_mch = key in saved.from_mch and old[1:] == new[1:]
         if old != new and not is_from_mch:
+            if parts and old[0] > new[0]:
+                raise saved.refusal(f"{key} would lose ids in {new[0]:,} rows; give it at least {old[0]:,}")
             if not (self._grow and old and old[1:] == new[1:] and old[0] < new[0]):
                 hint = "; to add rows or tables, allow growth" if not self._grow else ""
                 raise saved.refusal(f"{key} has the shape {old} there, and {new} here{hint}")

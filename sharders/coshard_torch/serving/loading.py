@@ -38,6 +38,10 @@ class Export:
         asked = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
         if asked.size and asked.dtype.kind not in "iu":
             raise InputError(f"ids must be int64, not {asked.dtype}; coshard.id_rows turns text into ids")
+        if asked.size and asked.max() >= 2**63:
+            raise InputError(
+                f"id {asked.max()} is no int64; coshard.id_rows gives the id that a log's cell has"
+            )
         vectors = self._tables[keys[0]].look_up(asked.astype(np.int64).ravel())
         return vectors.view(*asked.shape, vectors.shape[1])
 

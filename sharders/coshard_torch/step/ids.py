@@ -117,6 +117,11 @@ class CountsInFlight:
             raise faults.bad_id(batch, self._asked.shaped.lanes.lanes.host, context.tables, context.group)
         if len({word >> FREEZING_BIT for word in words}) > 1:
             raise InputError("the ranks have frozen different tables; set requires_grad alike on every rank")
+        if Signal.KEEPS_MAPS in flags and not all(word & Signal.KEEPS_MAPS for word in words):
+            raise InputError(
+                "some ranks look dynamic tables up for training, and others under eval() or no_grad, so they "
+                "would disagree on which ids have rows; do the same on every rank"
+            )
         return IdsInFlight(self._asked, self._routed, counts, flags)
 
 

@@ -25,6 +25,7 @@ __all__ = [
     "compiled_or_recomputed",
     "declared_optimizers",
     "graph_is_retained",
+    "is_in_autograd_function",
     "is_in_backward_pass",
     "job_store",
     "make_sharded_tensor",
@@ -109,6 +110,13 @@ def compiled_or_recomputed(module: torch.nn.Module) -> torch.nn.Module | None:
 def graph_is_retained() -> bool:
     """During a backward pass, whether it was called with `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_in_autograd_function() -> bool:
+    """Its `forward` turns off both modes of differentiation, where `no_grad` turns off only one."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def is_in_backward_pass() -> bool:

@@ -18,7 +18,7 @@ from tests.support.models import ANY_BANDS, loss_of, whole
 
 SAMPLES = 24
 FIXED_ROWS = 40
-# At 0.1, hot rows are chaotic: merely reversing a batch moves the unsharded model by more than 1e-5.
+# At 0.1 the hot rows are unstable, and magnify rounding errors a hundredfold within a few steps.
 LR = 0.02
 
 

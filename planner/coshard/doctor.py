@@ -6,6 +6,7 @@ It reads the installed versions, and imports them only in a child process: a wro
 from __future__ import annotations
 
 import ctypes
+import re
 import shlex
 import subprocess
 import sys
@@ -17,8 +18,10 @@ from importlib import metadata
 MATCHING = {"2.10": "1.5", "2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 # What is installed where there is no torch, or one that is not supported.
 _DEFAULT_TORCH = "2.13"
-_CUDA_FBGEMM, _CPU_FBGEMM = "fbgemm-gpu", "fbgemm-gpu-cpu"
-_PACKAGES = ("torch", "torchrec", _CUDA_FBGEMM, _CPU_FBGEMM)
+# PyTorch's own index has builds for ROCm and for CPUs under the first name too, told apart by their versions.
+_FBGEMM = "fbgemm-gpu"
+_CPU_FBGEMM = "fbgemm-gpu-cpu"
+_PACKAGES = ("torch", "torchrec", _FBGEMM, _CPU_FBGEMM)
 # torchrec's other requirements, which installing it with --no-deps leaves out, and the CPU back end's.
 _SUPPORT = ("numba", "pyre-extensions", "tensordict", "torchmetrics==1.0.3", "tqdm")
 _IMPORT_SECONDS = 180
@@ -32,6 +35,7 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 class Report:
     lines: list[str]
     remedy: list[list[str]]
+    is_ready: bool = False
 
 
 def examine() -> Report:
@@ -45,25 +49,45 @@ def examine() -> Report:
     lines += typer_notes(_installed("typer")) + gpu_notes(_gpu_capabilities() if has_driver else [])
     if "torch" in versions and not _installed("numba"):
         lines.append("warning: numba is missing, so training on a CPU is slow; run: pip install numba")
+    if has_driver and "torch" in versions:
+        stated = [versions["torch"], *(metadata.requires("torch") or ())]
+        if too_old := driver_fault(_cuda_of_driver(), stated):
+            return Report([*lines, f"problem: {too_old}"], [])
     found = list(faults(versions, has_driver)) or list(_import_faults())
     if not found:
-        return Report([*lines, "ok: planning and training are ready"], [])
+        return Report([*lines, "ok: planning and training are ready"], [], is_ready=True)
     lines += [*(f"problem: {fault}" for fault in found), "Planning works without these. To train, run:"]
     commands = remedy(versions, has_driver)
-    return Report([*lines, "  " + " && ".join(map(shlex.join, commands))], commands)
+    lines.append("  " + " && ".join(map(shlex.join, commands)))
+    if _suitable_build(versions, has_driver) == "ROCm":
+        lines.append("ROCm's builds are not on PyPI, so set PIP_EXTRA_INDEX_URL to torch's own index.")
+    return Report(lines, commands)
+
+
+def driver_fault(cuda_of_driver: int, stated: Sequence[str]) -> str | None:
+    """`stated` has torch's version and requirements, of which one names its major release of CUDA."""
+    needed = re.search(r"[+-]cu(\d\d)", " ".join(stated))
+    if needed is None or int(needed[1]) <= cuda_of_driver:
+        return None
+    return (
+        f"the NVIDIA driver is for CUDA {cuda_of_driver}, and torch is built for CUDA {needed[1]}; "
+        f"update the driver, or install builds of torch and fbgemm for CUDA {cuda_of_driver}"
+    )
 
 
 def faults(versions: Mapping[str, str], has_driver: bool) -> Iterator[str]:
-    builds = [name for name in (_CUDA_FBGEMM, _CPU_FBGEMM) if name in versions]
+    builds = _builds(versions)
+    suitable = _suitable_build(versions, has_driver)
     yield from (f"{name} is missing" for name in ("torch", "torchrec") if name not in versions)
     if not builds:
         yield "fbgemm is missing"
     elif len(builds) == 2:
-        yield f"{_CUDA_FBGEMM} and {_CPU_FBGEMM} write the same folder, and the last one installed wins"
-    elif builds == [_CUDA_FBGEMM] and not has_driver:
-        yield f"{_CUDA_FBGEMM} is the CUDA build, which cannot be imported without an NVIDIA driver"
-    elif builds != [_suitable_build(versions, has_driver)]:
-        yield f"{builds[0]} does not suit torch {versions.get('torch')} on a machine with an NVIDIA driver"
+        yield f"{_FBGEMM} and {_CPU_FBGEMM} write the same folder, and the last one installed wins"
+    elif "CUDA" in builds.values() and not has_driver:
+        yield f"{_FBGEMM} is the CUDA build, which cannot be imported without an NVIDIA driver"
+    elif suitable not in builds.values():
+        ((name, build),) = builds.items()
+        yield f"{name} is the {build} build, and torch {versions.get('torch')} here needs the {suitable} one"
     if "torch" not in versions:
         return
     if (wanted := MATCHING.get(_release(versions["torch"]))) is None:
@@ -93,15 +117,21 @@ def gpu_notes(capabilities: Sequence[tuple[int, int]]) -> list[str]:
 
 def remedy(versions: Mapping[str, str], has_driver: bool) -> list[list[str]]:
     """The commands that leave a matching set, keeping the installed torch if it is supported."""
-    pip, torch = [sys.executable, "-m", "pip"], _release(versions.get("torch", ""))
+    pip = [sys.executable, "-m", "pip"]
+    torch = _release(versions.get("torch", ""))
     # Unless it is named, pip would replace an older torch to suit the newest tensordict.
     wanted = versions["torch"] if torch in MATCHING else f"{_DEFAULT_TORCH}.0"
     release = MATCHING.get(torch, MATCHING[_DEFAULT_TORCH])
     build = _suitable_build(versions if torch in MATCHING else {}, has_driver)
-    stale = [name for name in (_CUDA_FBGEMM, _CPU_FBGEMM) if name in versions]
+    stale = _builds(versions)
+    fbgemm = f"{_CPU_FBGEMM if build == 'CPU' else _FBGEMM}=={release}.*"
+    if build == "ROCm":
+        fbgemm = f"{_FBGEMM}=={release}.0+{wanted.partition('+')[2]}"
+        # pip replaces it only once it has found another, which it may not.
+        stale = {} if list(stale.values()) == [build] else stale
     return [
         *([[*pip, "uninstall", "-y", *stale]] if stale else []),
-        [*pip, "install", f"torch=={wanted}", f"{build}=={release}.*", *_SUPPORT],
+        [*pip, "install", f"torch=={wanted}", fbgemm, *_SUPPORT],
         [*pip, "install", "--no-deps", f"torchrec=={release}.*"],
     ]
 
@@ -125,8 +155,28 @@ def _gpu_capabilities() -> list[tuple[int, int]]:
     return [(attribute(_CAPABILITY_MAJOR, n), attribute(_CAPABILITY_MINOR, n)) for n in range(count.value)]
 
 
+def _cuda_of_driver() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def _build_of(version: str) -> str:
+    return "ROCm" if "+rocm" in version else "CPU" if "+cpu" in version else "CUDA"
+
+
+def _builds(versions: Mapping[str, str]) -> dict[str, str]:
+    """What each installed package of fbgemm is built for."""
+    return {
+        name: "CPU" if name == _CPU_FBGEMM else _build_of(versions[name])
+        for name in (_FBGEMM, _CPU_FBGEMM)
+        if name in versions
+    }
+
+
 def _suitable_build(versions: Mapping[str, str], has_driver: bool) -> str:
-    return _CUDA_FBGEMM if has_driver and "+cpu" not in versions.get("torch", "") else _CPU_FBGEMM
+    build = _build_of(versions.get("torch", ""))
+    return "CPU" if build == "CUDA" and not has_driver else build
 
 
 def _import_faults() -> Iterator[str]:

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-from coshard.doctor import faults, gpu_notes, remedy, typer_notes
+from coshard.doctor import driver_fault, faults, gpu_notes, remedy, typer_notes
 from tests.support.commands import coshard, run
 from tests.support.recorded import ROOT, WORKLOADS
 
 SHOP = ROOT / "examples" / "shop.yaml"
+ROCM = {"torch": "2.13.0+rocm7.1", "torchrec": "1.8.0", "fbgemm-gpu": "1.8.0+rocm7.1"}
 ODD_NAMES = ["<script>alert(1)</script>", "[bold]x", "größe :smile:", "a" * 200]
 
 
@@ -235,6 +236,9 @@ def test_ctrl_c_leaves_no_file(tmp_path, monkeypatch):
             "same folder",
             "uninstall",
         ),
+        (ROCM | {"fbgemm-gpu": "1.8.0"}, False, "is the CUDA build", "fbgemm-gpu==1.8.0+rocm7.1"),
+        (ROCM | {"fbgemm-gpu": "1.8.0+cpu"}, False, "needs the ROCm one", "fbgemm-gpu==1.8.0+rocm7.1"),
+        (ROCM | {"torch": "2.13.0"}, True, "is the ROCm build", "fbgemm-gpu==1.8.*"),
         ({}, False, "torch is missing", "torch==2.13.0"),
         ({"torch": "2.10.0"}, False, "torchrec is missing", "torch==2.10.0"),
     ],
@@ -242,6 +246,18 @@ def test_ctrl_c_leaves_no_file(tmp_path, monkeypatch):
 def test_doctor_names_a_wrong_mix_and_its_remedy(versions, driver, fault, mends):
     assert fault in next(faults(versions, driver))
     assert any(mends in command for command in remedy(versions, driver))
+
+
+def test_doctor_keeps_the_builds_for_rocm_and_cpus_that_share_the_cuda_builds_name():
+    assert not list(faults(ROCM, False))
+    assert not list(faults(ROCM | {"torch": "2.13.0+cpu", "fbgemm-gpu": "1.8.0+cpu"}, False))
+    assert not any("uninstall" in command for command in remedy(ROCM | {"torchrec": "1.7.0"}, False))
+
+
+@pytest.mark.parametrize("stated", [["2.14.0+cu130"], ["2.14.0", "filelock", "nvidia-cudnn-cu13==9.1.0"]])
+def test_doctor_names_a_driver_that_is_too_old_for_torch(stated):
+    assert "for CUDA 12, and torch is built for CUDA 13; update the driver" in driver_fault(12, stated)
+    assert driver_fault(13, stated) is driver_fault(12, ["2.14.0+cpu"]) is None
 
 
 def test_doctor_passes_the_tests_own_environment():

@@ -59,7 +59,7 @@ def doctor(
         importlib.invalidate_caches()
         report = examine()
     print("\n".join(report.lines))
-    raise typer.Exit(int(bool(report.remedy)))
+    raise typer.Exit(int(not report.is_ready))
 
 
 def profile(

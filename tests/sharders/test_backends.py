@@ -20,6 +20,7 @@ from tests.support.cases import OPTIMIZERS, random_case
 from tests.support.commands import run
 from tests.support.devices import ACCELERATOR, needs_accelerator
 from tests.support.layouts import layout
+from tests.support.recorded import ROOT
 
 CPU = torch.device("cpu")
 
@@ -79,17 +80,20 @@ def test_any_number_of_threads_gives_the_same_bits(threads, monkeypatch):
     torch.testing.assert_close([results(seed) for seed in range(10)], alone, atol=0, rtol=0)
 
 
-def test_a_later_start_compiles_nothing():
+@pytest.mark.slow
+def test_a_later_start_compiles_nothing(tmp_path):
+    """It has a cache of its own, since processes that compile at once can drop each other's entries."""
     script = (
         "import torch; from numba.core import event; from coshard_torch.kernels.numba import NUMBA;"
         "from coshard_torch.diagnostics.trial import run_trial; from tests.support.cases import random_case\n"
         "with event.install_recorder('numba:compile') as compiled:\n"
-        "    run_trial(random_case(2), NUMBA, torch.device('cpu'))\n"
+        "    run_trial(random_case(2, dynamic=0.5), NUMBA, torch.device('cpu'))\n"
         "print(len(compiled.buffer))"
     )
-    run_trial(random_case(2), NUMBA, CPU)
-    done = run([sys.executable, "-c", script], env=os.environ)
-    assert done.stdout.split() == ["0"], done.stderr
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (run([sys.executable, "-c", script], env=environment) for _ in range(2))
+    assert int(first.stdout) > 0
+    assert later.stdout.split() == ["0"], later.stderr
 
 
 @pytest.mark.parametrize("device", [pytest.param(ACCELERATOR, marks=needs_accelerator, id="accelerator")])
@@ -131,3 +135,9 @@ def test_one_odd_band_does_not_make_the_reference_move_the_others_in_small_slice
     )
     run_trial(case, REFERENCE, CPU)
     assert {grain for width, grain in grains if width == 128} == {128}
+
+
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this one", "without F16C"])
+def test_fp16_is_converted_exactly_on_any_processor(processor):
+    done = run([sys.executable, ROOT / "tests/support/convert_halves.py"], env=os.environ | processor)
+    assert done.returncode == 0, done.stderr

@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from coshard.upstream import WITHOUT_RUNTIME, cgutils
+from coshard_torch.kernels.numba.halves import narrow, widen
 from coshard_torch.primitives.data import (
     EXPONENT_BITS,
     HALF_PRECISION,
@@ -24,7 +25,7 @@ from coshard_torch.primitives.data import (
 LANES = 8
 INT = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 INTS = ir.VectorType(INT, LANES)
 
 SIMD = type("Simd", (types.Type,), {"__reduce__": lambda _: "SIMD", "__module__": __name__})("Simd")
@@ -74,7 +75,7 @@ def _in_row(builder: Any, data: Any, at: Any, left: Any) -> tuple[Any, Any, Any]
 
 
 def _masked(operation: str, kind: Any) -> str:
-    return f"llvm.masked.{operation}.v{LANES}{'f16' if kind == _HALVES else 'f32'}.p0"
+    return f"llvm.masked.{operation}.v{LANES}{'i16' if kind == _HALVES else 'f32'}.p0"
 
 
 @operation(SIMD)
@@ -92,7 +93,7 @@ def load(builder: Any, data: Any, at: Any, left: Any) -> Any:
     values = builder.phi(kind)
     values.add_incoming(*all_eight)
     values.add_incoming(*some)
-    return builder.fpext(values, FLOATS)
+    return widen(builder, values) if kind == _HALVES else values
 
 
 @operation(types.void)
@@ -102,7 +103,7 @@ def store(builder: Any, data: Any, at: Any, left: Any, values: Any) -> None:
     Masked stores are slow on some processors, so whole ones avoid them.
     """
     pointer, kind, used = _in_row(builder, data, at, left)
-    values = builder.fptrunc(values, kind)
+    values = narrow(builder, values) if kind == _HALVES else values
     with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, partial):
         with whole:
             builder.store(values, pointer, align=1)

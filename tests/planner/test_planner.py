@@ -204,6 +204,7 @@ def test_a_failure_says_whether_it_is_proved(sizes, proved):
         ),
         ("recsdk", table(100, 8, data_type="fp16"), "only fp32"),
         ("recsdk", table(2 * 10**9, 8), "at most 1,000,000,000 rows"),
+        ("recsdk", table(100, 8, features=["user-id"]), "in a feature's name, not 'user-id'"),
         ("recsdk", table(100, 12), "multiples of 8, not 12"),
         ("coshard", table(100, 8, constraints={"ranks": [9]}), "pinned to rank 9"),
         ("coshard", table(100, 8, constraints={"memory": "host"}), "has the memory"),

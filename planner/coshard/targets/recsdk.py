@@ -1,5 +1,6 @@
 """The target `recsdk`: Ascend's Rec SDK Torch, which is TorchRec with fewer layouts."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from coshard.workload.table import Table
 _MOST_TABLES = 10_000
 _MOST_ROWS = 10**9
 _WIDTHS = range(8, 4096 + 1, 8)
+_FEATURE_NAME = re.compile("[A-Za-z0-9_]+")
 
 
 class RecSdk(TorchRec):
@@ -43,7 +45,9 @@ class RecSdk(TorchRec):
     def refusal(self, table: Table, recipe: Recipe, machine: Machine) -> str | None:
         if table.dynamic:
             return NO_DYNAMIC_TABLES
+        odd_name = next((name for name in table.feature_names if not _FEATURE_NAME.fullmatch(name)), None)
         limits = {
+            f"only letters, digits and underscores in a feature's name, not {odd_name!r}": odd_name,
             "only fp32 tables": table.data_type != "fp32",
             "no per-sample weights": table.weighted,
             f"widths of 8 to 4096 in multiples of 8, not {table.embedding_dim}": table.embedding_dim

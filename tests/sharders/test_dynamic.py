@@ -25,7 +25,7 @@ from coshard import Dynamic, InputError, Replicate, Shard
 from coshard.workload.dynamic import MAP_BYTES
 from coshard_torch import DynamicEmbeddingBagCollection, dynamic_stats
 from tests.support.devices import needs_interpreter
-from tests.support.dynamic import Tables, loss_on, raw_bags, train_on_raw_ids, whole_state
+from tests.support.dynamic import SAMPLES, Tables, loss_on, raw_bags, train_on_raw_ids, whole_state
 from tests.support.id_dict import IdDict, held_in, stamps_in
 from tests.support.layouts import layout, plan_of, random_layout
 from tests.support.models import loss_of
@@ -226,7 +226,7 @@ def test_evaluation_no_grad_freezing_and_recomputing_change_nothing():
     run_ranks(2, only_training_changes_the_map)
 
 
-def recomputed_and_compiled(group):
+def recomputed(group):
     plain = Tables(policy=POLICIES[3])
     for step in range(3):
         (loss_on(plain, None, step + 1) + loss_on(plain, None, step)).backward()
@@ -235,9 +235,8 @@ def recomputed_and_compiled(group):
         (Tables(policy=POLICIES[3]).sharded(LAYOUTS, group), group),
     ):
         for step in range(3):
-            compiled = torch.compile(model, backend="eager")
             first = checkpoint(loss_on, model, its_group, step + 1, use_reentrant=False)
-            (first + loss_on(compiled, its_group, step)).backward()
+            (first + loss_on(model, its_group, step)).backward()
         assert stamps_in(whole_state(model, group), plain.prefix("d")) == stamps_in(
             whole_state(plain), plain.prefix("d")
         )
@@ -246,7 +245,23 @@ def recomputed_and_compiled(group):
 
 
 def test_a_pass_that_is_repeated_after_an_update_gives_no_rows():
-    run_ranks(2, recomputed_and_compiled)
+    run_ranks(2, recomputed)
+
+
+def compiled(group, kind):
+    reference = Tables(kind)
+    train_on_raw_ids(reference, None, range(3))
+    for model, ranks in ((Tables(kind), 1), (Tables(kind).sharded(LAYOUTS, group), 2)):
+        loss = torch.compile(lambda features, model: loss_of(model(features)), backend="eager")
+        for step in range(3):
+            features = raw_bags(step, range(SAMPLES)[group.rank % ranks :: ranks])
+            (loss(features, model) * ranks / SAMPLES).backward()
+        assert_same_model(model, reference, group)
+
+
+@pytest.mark.parametrize("kind", ["sum", "sequence"])
+def test_a_compiled_model_trains_alike_as_its_batches_change_size(kind):
+    run_ranks(2, compiled, kind)
 
 
 def modes_that_differ(group):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torchrec.distributed.types import Awaitable, LazyAwaitable
 
+from coshard_torch.adapter.modes import never_compiled
 from coshard_torch.step.ids import CountsInFlight, IdsInFlight
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Output(LazyAwaitable):
         self._value = None
         self._grad_enabled = torch.is_grad_enabled()
 
+    @never_compiled
     def _wait_impl(self) -> Any:
         if finish := self._finish:
             self._finish = None

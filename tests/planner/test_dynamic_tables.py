@@ -181,6 +181,14 @@ def test_profiling_again_keeps_the_policy_and_grows_by_a_whole_factor(tmp_path):
     assert "load them with --grow or grow=True: user" in said
 
 
+def test_a_long_log_still_tells_that_its_ids_keep_arriving():
+    counter = ColumnCounter()
+    for part in np.split(np.arange(8_000_000, dtype=np.uint64) // 10, 80):
+        counter.add(mix(part), None)
+    counter.flush()
+    assert Forecast.of(counter).ids(10) == pytest.approx(8_000_000, rel=0.15)
+
+
 @pytest.mark.parametrize(
     "draw",
     [

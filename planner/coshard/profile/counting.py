@@ -18,6 +18,8 @@ EXACT_DISTINCT = 2**18
 _SAMPLE = 2**17
 _FREQUENT = 2**13
 _FLUSH_IDS = 2**18
+# Of the ids so far. The forecast needs to know no better when an id was first seen.
+_ARRIVAL_PRECISION = 0.1
 # Row numbers are counted between edges that grow by this factor.
 ROW_EDGES: Ints = np.unique(np.ceil(1.1 ** np.arange(np.log(MAX_ROWS) / np.log(1.1)))).astype(np.int64)
 
@@ -34,7 +36,13 @@ class Frequencies(NamedTuple):
         """They follow `earlier` ids. Rarely a key stands twice or out of order, which `plus` mends.
 
         Positions ride in the hashes' low bits, since a plain sort is several times quicker than `argsort`.
+        Late in a log they need none, and all count as arriving at once.
         """
+        if len(hashes) < earlier * _ARRIVAL_PRECISION:
+            keys = np.sort(hashes)
+            firsts = _firsts(keys)
+            arrivals = np.full(len(firsts), earlier + len(keys) // 2)
+            return cls(keys[firsts], np.diff(firsts, append=len(keys)), arrivals)
         low_bits = np.uint64(2 ** len(hashes).bit_length() - 1)
         words = np.sort(hashes & ~low_bits | np.arange(len(hashes), dtype=np.uint64))
         order = (words & low_bits).view(np.int64)

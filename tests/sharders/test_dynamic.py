@@ -208,6 +208,8 @@ def only_training_changes_the_map(group):
         before = whole_state(each, group)
         with torch.no_grad():
             loss_on(each, its_group, 1)
+        with torch.inference_mode():
+            loss_on(each, its_group, 1)
         each.eval()
         loss_on(each, its_group, 2)
         each.train()

@@ -105,6 +105,9 @@ class Layout:
     def strips(self, shape: TableShape) -> list[Strip]:
         return [strip for region in self.regions for strip in _strips(region, shape)]
 
+    def has_copies(self, shape: TableShape) -> bool:
+        return any(strip.copies > 1 for strip in self.strips(shape))
+
     def tiles(self, shape: TableShape) -> list[Tile]:
         return [tile for strip in self.strips(shape) for tile in strip.tiles()]
 

@@ -120,7 +120,7 @@ def _broken_constraints(plan: Plan, table: Table, layout: Layout) -> Iterator[st
     bands = sorted({strip.columns for strip in layout.strips(table.shape)}, key=min)
     if wanted.band_widths and tuple(map(len, bands)) != wanted.band_widths:
         yield "has other bands of columns than its band_widths"
-    if wanted.replicas is False and any(strip.copies > 1 for strip in layout.strips(table.shape)):
+    if wanted.replicas is False and layout.has_copies(table.shape):
         yield "has copies, which its constraint replicas rules out"
     if wanted.exchanges and layout.exchange not in wanted.exchanges:
         yield f"has the exchange {layout.exchange}, which its constraints do not allow"

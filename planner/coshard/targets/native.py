@@ -42,7 +42,7 @@ class Native(Target):
         return NO_COPIES if recipe.copies > 1 and not table.may_have_copies else None
 
     def check_layout(self, table: Table, layout: Layout, machine: Machine) -> None:
-        if not table.may_have_copies and any(strip.copies > 1 for strip in layout.strips(table.shape)):
+        if not table.may_have_copies and layout.has_copies(table.shape):
             raise InputError(f"table {table.name!r}: {NO_COPIES}")
 
     def exchanges(self, table: Table, recipe: Recipe) -> list[ExchangeName]:

@@ -100,8 +100,7 @@ class Blueprint:
 
 
 def _check_dynamic(table: Table, optimizer: OptimizerSpec, plan: TablePlan) -> None:
-    has_copies = any(strip.copies > 1 for strip in plan.layout.strips(table.shape))
-    if has_copies and not (plan.is_for_inference or optimizer.frozen):
+    if plan.layout.has_copies(table.shape) and not (plan.is_for_inference or optimizer.frozen):
         raise InputError(f"table {table.name!r}: {NO_COPIES}")
     if optimizer.external:
         raise InputError(

@@ -74,7 +74,7 @@ class Copies:
         for table in chosen:
             self._store.open_for_writing(table)
         tensors = [each for table in chosen for each in self._store.tensors[table]]
-        Mover(self._store.transport).move(list(_from_first_copies(tensors)))
+        Mover(self._store.transport).move(list(_from_first_copies(tensors, self._group.rank)))
         for table in chosen:
             for kind in range(len(self._store.tensors[table])):
                 self.note_equal(table, kind)
@@ -114,15 +114,11 @@ class Copies:
         return {table for (table, _), lent in self._lent.items() if lent.was_written()}
 
 
-def _from_first_copies(tensors: Iterable[Spread]) -> Iterator[tuple[Spread, Spread]]:
+def _from_first_copies(tensors: Iterable[Spread], rank: int) -> Iterator[tuple[Spread, Spread]]:
     """For each block that has copies: its first as a source, and the others as a target."""
     for tensor in tensors:
         if tensor.repeats:
-            once = tensor.without_repeats()
-            yield (
-                replace(once, blocks=[Block(ranges, holders[:1]) for ranges, holders in once.blocks]),
-                tensor,
-            )
+            yield tensor.first_copies(rank), tensor
             continue
         for index, (ranges, holders) in enumerate(tensor.blocks):
             if len(holders) > 1:

@@ -176,8 +176,6 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
-        if self._trains_dynamic_tables():
-            refuse_reentrant_checkpointing(self)
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
 
@@ -188,16 +186,20 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         engine = self.engine
         if engine.device.type == "meta":
             raise InputError("this model was sharded on the meta device, so it has no weights to look up")
+        frozen = self._frozen()
+        trains_dynamic_tables = not frozen.issuperset(engine.table_store.dynamic)
+        if trains_dynamic_tables:
+            refuse_reentrant_checkpointing(self)
         engine.threads.admit_caller()
         try:
             batch, shape, ctx.expansion = self._reader.read(maybe_td_to_kjt(features, None))
         except InputError as error:
             return engine.send_refusal(str(error))
         # The ranks compared the tables that were frozen at first when they started.
-        changed = sorted(self._frozen() ^ self._frozen_at_first)
+        changed = sorted(frozen ^ self._frozen_at_first)
         freezing = zlib.crc32(bytes(str(changed), "ascii")) if changed else 0
         flags = self.state_dicts.copies.flags()
-        if self._trains_dynamic_tables() and not gives_rows(self):
+        if trains_dynamic_tables and not gives_rows(self):
             flags |= Signal.KEEPS_MAPS
         return engine.send_counts(batch, shape, flags, freezing)
 
@@ -217,10 +219,6 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         if self._after_output:
             self._after_output()
         return output
-
-    def _trains_dynamic_tables(self) -> bool:
-        dynamic = self.engine.table_store.dynamic
-        return bool(dynamic and dynamic.keys() - self._frozen())
 
     def _frozen(self) -> frozenset[int]:
         # A weight that is watched would otherwise answer in Python, which is slow.

@@ -106,7 +106,8 @@ def _stamp(id_map: IdMap, asked: _Asked, rows: Tensor) -> None:
 
 
 def _counts_now(counts: Tensor, stamps: Tensor, now: Tensor) -> Tensor:
-    later, earlier = (each.div(HALVING_STEPS, rounding_mode="floor") for each in (now, stamps))
+    later = now.div(HALVING_STEPS, rounding_mode="floor")
+    earlier = stamps.div(HALVING_STEPS, rounding_mode="floor")
     divisors = upload(2 ** np.arange(MOST_HALVINGS + 1), counts.device)
     return counts.div(divisors[(later - earlier).clamp(0, MOST_HALVINGS)], rounding_mode="floor")
 
@@ -139,9 +140,9 @@ def _insert(id_map: IdMap, asked: _Asked, rows: Tensor) -> tuple[Tensor, Tensor]
 
 def _choose(id_map: IdMap, asked: _Asked, turn: Tensor) -> tuple[Tensor, Tensor]:
     """The row that each newcomer takes, or else the spare, and whether that row is held."""
-    now, expired, counts_steps = (
-        asked.rule(each).unsqueeze(1) for each in ("stamp", "expired", "counts_steps")
-    )
+    now = asked.rule("stamp").unsqueeze(1)
+    expired = asked.rule("expired").unsqueeze(1)
+    counts_steps = asked.rule("counts_steps").unsqueeze(1)
     stamps = asked.buckets_in(id_map.stamps)
     is_held = stamps > expired
     counts = _counts_now(asked.buckets_in(id_map.counts), stamps, now) * counts_steps

@@ -108,9 +108,9 @@ class TableStore:
         rows = bags.rows.clone()
         for store in mapped:
             assert isinstance(store, FlatStore) and store.id_maps
-            first, stop = bags.id_edges[[store.shape.replies.start, store.shape.replies.stop]].tolist()
-            rows[first:stop] = store.id_maps.rows_of(
-                store.storage, bags.rows[first:stop], bags.id_edges, self.progress.clocks, inserting
+            own = slice(bags.id_edges[store.shape.replies.start], bags.id_edges[store.shape.replies.stop])
+            rows[own] = store.id_maps.rows_of(
+                store.storage, bags.rows[own], bags.id_edges, self.progress.clocks, inserting
             )
         self.changes += bool(inserting)
         return bags._replace(rows=rows)

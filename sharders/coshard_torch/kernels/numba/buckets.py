@@ -8,7 +8,7 @@ from numba import types
 
 from coshard.placement.buckets import BUCKET_ROWS
 from coshard.schedule.id_map import HALVING_STEPS, MOST_HALVINGS, STAMPS
-from coshard_torch.kernels.numba.simd import INT, call, operation
+from coshard_torch.kernels.numba.simd import INT, call, in_all_lanes, operation
 
 _BITS = ir.IntType(BUCKET_ROWS)
 _INTS = ir.VectorType(INT, BUCKET_ROWS)
@@ -19,15 +19,10 @@ def _bucket(builder: Any, data: Any, at: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(data, [at]), kind.as_pointer()), align=1)
 
 
-def _for_each_row(builder: Any, value: Any, like: Any) -> Any:
-    first = builder.insert_element(like.type(None), builder.trunc(value, like.type.element), INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
-
-
 def _comparison(operator: str) -> Callable[..., Any]:
     def compare(builder: Any, data: Any, at: Any, value: Any) -> Any:
         values = _bucket(builder, data, at)
-        wanted = _for_each_row(builder, value, values)
+        wanted = in_all_lanes(builder, builder.trunc(value, data.type.pointee), BUCKET_ROWS)
         return builder.bitcast(builder.icmp_signed(operator, values, wanted), _BITS)
 
     return operation(types.int64)(compare)
@@ -40,7 +35,7 @@ rows_at_most = _comparison("<=")
 
 def _is_least(builder: Any, values: Any) -> Any:
     least = call(builder, f"llvm.vector.reduce.smin.v{BUCKET_ROWS}i32", INT, values)
-    return builder.icmp_signed("==", values, _for_each_row(builder, least, values))
+    return builder.icmp_signed("==", values, in_all_lanes(builder, least, BUCKET_ROWS))
 
 
 @operation(types.int64)
@@ -52,9 +47,8 @@ def oldest_rows(builder: Any, stamps: Any, at: Any) -> Any:
 def least_used_rows(builder: Any, stamps: Any, counts: Any, at: Any, now: Any) -> Any:
     """The oldest of those with the lowest count, as it is `now`."""
     used = _bucket(builder, stamps, at)
-    later, earlier = (
-        builder.udiv(each, _INTS(HALVING_STEPS)) for each in (_for_each_row(builder, now, used), used)
-    )
+    later = builder.udiv(in_all_lanes(builder, builder.trunc(now, INT), BUCKET_ROWS), _INTS(HALVING_STEPS))
+    earlier = builder.udiv(used, _INTS(HALVING_STEPS))
     halvings = call(
         builder, f"llvm.smin.v{BUCKET_ROWS}i32", _INTS, builder.sub(later, earlier), _INTS(MOST_HALVINGS)
     )

@@ -104,10 +104,9 @@ def _fill(state: Array, at: int, width: int, value: float, soon_at: int) -> None
 @operation(SIMD)
 def _fractions(builder: Any, bits: Any, first_column: Any) -> Any:
     """`_fractions(bits, first column)`, for eight columns, as `primitives.first_values` defines them."""
-    low, high, column = (
-        in_all_lanes(builder, builder.trunc(each, INT))
-        for each in (bits, builder.lshr(bits, bits.type(32)), first_column)
-    )
+    low = in_all_lanes(builder, builder.trunc(bits, INT))
+    high = in_all_lanes(builder, builder.trunc(builder.lshr(bits, bits.type(32)), INT))
+    column = in_all_lanes(builder, builder.trunc(first_column, INT))
 
     def folded(draws: Any, shift: int) -> Any:
         return builder.xor(draws, builder.lshr(draws, INTS(shift)))

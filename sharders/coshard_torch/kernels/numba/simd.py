@@ -62,9 +62,9 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def in_all_lanes(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, INT(0))
-    return builder.shuffle_vector(first, first, INTS(None))
+def in_all_lanes(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
 
 
 def _in_row(builder: Any, data: Any, at: Any, left: Any) -> tuple[Any, Any, Any]:

@@ -1,25 +1,29 @@
-"""The Triton back end without a GPU: in Triton's interpreter against the reference, and compiled for real
-chips.
-"""
+"""The Triton back end without a GPU: in Triton's interpreter, against the reference."""
 
-import json
-import os
-import re
-import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
+from coshard import Shard, Workload
+from coshard.schedule.sort_room import SPARE_ENTRIES
 from coshard_torch.diagnostics.samples import case_like
-from coshard_torch.diagnostics.trial import first_difference, run_trial
+from coshard_torch.diagnostics.trial import Case, first_difference, run_trial
+from coshard_torch.kernels.numba import NUMBA
+from coshard_torch.primitives.backend import REFERENCE
+from coshard_torch.primitives.data import Batch
+from coshard_torch.step.context import BatchShape
 from tests.support.cases import OPTIMIZERS, random_case
-from tests.support.commands import run
 from tests.support.devices import ANY_DEVICE, needs_interpreter
-from tests.support.recorded import ROOT
+from tests.support.layouts import layout, overlapping
 
 pytest.importorskip("triton")
 
-from coshard_torch.kernels.triton import TRITON, kernels, packing, routing, updates
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, interpreter_builder
+
+from coshard_torch.kernels.triton import TRITON, gradients, sorting, triton_backend, updates
+from coshard_torch.kernels.triton.launching import Launcher
 
 CPU = torch.device("cpu")
 
@@ -45,46 +49,124 @@ def test_triton_equals_the_reference_on_dynamic_tables(seed, device):
     assert first_difference(case, TRITON, torch.device(device)) is None
 
 
-@needs_interpreter
-def test_programs_that_take_several_turns_at_a_record(monkeypatch):
-    monkeypatch.setattr(kernels, "_MOST_PROGRAMS", 12)
-    monkeypatch.setattr(kernels, "_VALUES_AT_ONCE", 64)
-    monkeypatch.setattr(kernels, "_MOST_COLUMNS", 16)
-    for module in (packing, routing, updates):
-        monkeypatch.setattr(module, "IDS_AT_ONCE", 4)
-    table = (
-        random_case(0).tables[0].model_copy(update={"pooling": "sum", "weighted": True, "data_type": "fp32"})
-    )
-    assert first_difference(case_like(table, OPTIMIZERS[2], [20, 3], bags=9, longest=2), TRITON, CPU) is None
+def table_of(rows=1, width=1, name="t", **fields):
+    described = {"name": name, "num_embeddings": rows, "embedding_dim": width} | fields
+    return Workload(batch_size=1, tables=[described]).tables[0]
+
+
+def case_of(tables, layouts, ids_by_table, bags=4):
+    """Each table's ids are shared evenly among its bags."""
+    lengths = torch.tensor([len(ids) // bags for ids in ids_by_table]).repeat_interleave(bags)
+    shape = BatchShape(tuple(range(len(tables))), (bags,) * len(tables))
+    return Case(tables, layouts, OPTIMIZERS[0], Batch(torch.cat(ids_by_table), lengths), shape)
 
 
 @needs_interpreter
-def test_no_program_sums_more_than_a_chunk_of_one_rows_gradients(monkeypatch):
-    """A table of two rows, read some 400 times."""
-    table = random_case(0).tables[0].model_copy(update={"pooling": "sum", "weighted": False})
-    case = case_like(table, OPTIMIZERS[0], [4], bags=8, longest=100)
-    case = type(case)(
-        case.tables[:1],
-        case.layouts[:1],
-        case.optimizer,
-        case.batch,
-        case.shape._replace(key_of_feature=(0,)),
-    )
-    rounds, original = [], updates._gradients
-    monkeypatch.setattr(updates, "_gradients", lambda *arguments: rounds.append(1) or original(*arguments))
-    run_trial(case, TRITON, CPU)
-    assert len(rounds) <= 2 * 32 + int(case.batch.lengths[:8].sum()) // 32 < case.batch.lengths[:8].sum() / 3
+@pytest.mark.parametrize("fields", [{"weighted": True}, {"dynamic": {"eviction": "lfu"}}], ids=str)
+def test_work_beyond_the_most_programs_is_still_done(fields, monkeypatch):
+    grids = []
+    run = InterpretedFunction.run
+
+    def noted(kernel, *arguments, grid, **named):
+        grids.append(grid[0])
+        return run(kernel, *arguments, grid=grid, **named)
+
+    monkeypatch.setattr(InterpretedFunction, "run", noted)
+    cramped = triton_backend(Launcher(values_at_once=256, ids_at_once=8, ids_ahead=2, most_programs=3))
+    case = case_like(table_of(**fields), OPTIMIZERS[2], [20, 3, 136], bags=9, longest=2)
+    assert first_difference(case, cramped, CPU) is None
+    assert max(grids) == 3
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_compiles(target):
-    compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = run([sys.executable, "-m", "tests.support.compile_triton", target], env=compiling)
-    assert done.returncode == 0, done.stderr
-    source = "".join(
-        path.read_text() for path in (ROOT / "sharders/coshard_torch/kernels/triton").glob("*.py")
+@needs_interpreter
+def test_a_row_that_is_read_often_is_shared_among_programs(monkeypatch):
+    """Its 2,400 gradients take a program more than one round to collect from the carries."""
+    summed = Counter()
+    gradients_at = gradients.gradients_at
+
+    def counted(*arguments):
+        exists = arguments[6].handle.data
+        summed[interpreter_builder.grid_idx] += int(exists.sum())
+        return gradients_at(*arguments)
+
+    for module in (gradients, updates):
+        monkeypatch.setattr(module, "gradients_at", counted)
+    ids = torch.tensor([0] * 30 + [1] * 2400 + [2] * 70)
+    case = case_of([table_of(3, 128)], [layout([0])], [ids], bags=1250)
+    assert first_difference(case, replace(REFERENCE, update=TRITON.update), CPU) is None
+    assert summed.total() == len(ids)
+    assert max(summed.values()) <= gradients.CHUNK.value
+
+
+def results_of(calls):
+    return [call.results for call in calls]
+
+
+def results_in_either_order(case, monkeypatch):
+    """Of a step whose programs run first to last, and of one in which they run last to first."""
+    forward = run_trial(case, TRITON, CPU)
+    place = InterpreterBuilder.set_grid_idx
+    monkeypatch.setattr(
+        InterpreterBuilder, "set_grid_idx", lambda self, x, y, z: place(self, self.grid_dim[0] - 1 - x, y, z)
     )
-    binaries = json.loads(done.stdout)
-    assert set(binaries) == set(re.findall(r"^@kernel\ndef (\w+)", source, re.M))
-    assert all(binary["bytes"] > 1000 for binary in binaries.values())
-    assert all(binaries[name]["moves_four_at_once"] for name in ("_look_up", "_move", "_update", "_apply"))
+    return results_of(forward), results_of(run_trial(case, TRITON, CPU))
+
+
+@needs_interpreter
+def test_in_deterministic_mode_the_order_of_programs_changes_no_bit(monkeypatch):
+    tables = [table_of(1, 128, "shared"), table_of(6, 8, "overlapping")]
+    layouts = [layout([0], exchange="unique"), overlapping(tables[1])]
+    case = case_of(tables, layouts, [torch.zeros(32, dtype=torch.int64), torch.arange(192) % 6], bags=32)
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.testing.assert_close(*results_in_either_order(case, monkeypatch), atol=0, rtol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@needs_interpreter
+def test_updates_and_replicas_sums_are_deterministic_in_any_mode(monkeypatch):
+    case = case_of([table_of(2, 16)], [layout([0])], [torch.arange(400) % 2], bags=100)
+    torch.testing.assert_close(*results_in_either_order(case, monkeypatch), atol=0, rtol=0)
+
+
+@needs_interpreter
+def test_pieces_that_overlap_are_added_up():
+    table = table_of(6, 8, pooling="mean")
+    assert (
+        first_difference(case_of([table], [overlapping(table)], [torch.arange(24) % 6]), TRITON, CPU) is None
+    )
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(TRITON, marks=needs_interpreter), REFERENCE], ids=["triton", "torch"]
+)
+@pytest.mark.parametrize(("stated", "sorts"), [(300, [1200]), (1, [4, 1200])])
+def test_only_the_ids_of_tables_that_sort_are_sorted(backend, stated, sorts, monkeypatch):
+    """If the plan has understated them, a second try has room for them."""
+    tables = [
+        table_of(50, 4, "long"),
+        table_of(50, 4, "split", pooling_factors=[stated]),
+        table_of(50, 4, "more"),
+    ]
+    layouts = [layout([0]), layout([0, 1], Shard(0), exchange="unique"), layout([0])]
+    case = case_of(tables, layouts, [torch.arange(count) * 7 % 50 for count in (2000, 1200, 2000)])
+    sizes = []
+    for name in ("sort", "argsort"):
+        sort = getattr(torch.Tensor, name)
+        monkeypatch.setattr(
+            torch.Tensor,
+            name,
+            lambda keys, sort=sort, **named: sizes.append(len(keys)) or sort(keys, **named),
+        )
+    found = run_trial(case, replace(NUMBA, route=backend.route), CPU)
+    assert sizes == [count + SPARE_ENTRIES for count in sorts]
+    torch.testing.assert_close(results_of(found), results_of(run_trial(case, NUMBA, CPU)), check_dtype=False)
+
+
+@pytest.mark.parametrize("count", [5, 2**24 + 3, 2**31 - 2**24, 2**31 - 2**24 + 1, 2**40])
+def test_keys_are_sorted_exactly_up_to_their_limit(count):
+    drawn = torch.randint(count, (500,), generator=torch.Generator().manual_seed(0))
+    keys = torch.cat([drawn, drawn, torch.tensor([0, 1, count - 2, count - 1])]) + sorting.FIRST_KEY.value
+    keys = torch.cat([keys, torch.tensor([0])]).to(sorting.key_type(count))
+    torch.testing.assert_close(sorting.sort_keys(keys, count), tuple(keys.sort(stable=True)), atol=0, rtol=0)

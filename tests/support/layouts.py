@@ -28,6 +28,17 @@ def layout(ranks, *placements, **travel):
     return Layout((Region(Mesh(ranks), placements),), **travel)
 
 
+def overlapping(table):
+    """Three bands of rows whose columns are cut differently, so that their pieces add to the same output."""
+    edges = np.linspace(0, table.num_embeddings, 4).astype(int).tolist()
+    return Layout(
+        tuple(
+            Region(Mesh(list(range(bands))), (Shard(1),), range(*rows))
+            for bands, rows in zip((1, 2, 4), pairwise(edges), strict=True)
+        )
+    )
+
+
 def random_table(rng, name, **fixed):
     pooling = rng.choice(["sum", "sum", "mean", "sequence"])
     table = {

@@ -122,6 +122,7 @@ PIECE = _record(
     "width",
     "height",
     "adds",  # it is added to what the output holds already
+    "overlaps",  # other pieces add to some of the same values
     "first_block",
     "blocks",
     "first_scale",  # row r is multiplied by scales[first_scale + r], unless this is -1
@@ -134,5 +135,5 @@ PIECE = _record(
     "ids",
 )
 
-# Vectors that lie end to end in the arena.
-BLOCK = _record("at", "vectors")
+# Vectors in the arena. Vector v is at `at + v * stride`. Those that are gathered lie end to end.
+BLOCK = _record("at", "stride", "vectors")

@@ -20,7 +20,7 @@ import numpy as np
 from coshard.arrays import Ints, Mask, edges_of, starts_of
 from coshard.placement.buckets import BUCKET_ROWS
 from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
-from coshard.schedule.exchanges import exchange_of, splits_rows
+from coshard.schedule.exchanges import EVERY_BAG, Exchange, exchange_of, splits_rows
 from coshard.schedule.id_map import SPOTS
 from coshard.schedule.locator import Locator, RowBand
 from coshard.schedule.records import LANE, PART, RecordArray, records
@@ -87,6 +87,7 @@ class _Piece(NamedTuple):
     lane: int
     table: int
     strips: list[Strip]
+    exchange: Exchange
     in_order: bool
     relayed: bool
     overlaps: bool
@@ -152,7 +153,7 @@ def _lanes(
             sorts = drops_bad_ids or exchange.sorts_ids(splits_rows(table, bands[0][0]))
             flags = exchange.returns_in_order(sorts), relayed, widths > table.embedding_dim
             for feature in range(first_feature, first_feature + len(table.pooling_factors)):
-                pieces += [_Piece(len(lanes), number, strips, *flags) for strips in bands]
+                pieces += [_Piece(len(lanes), number, strips, exchange, *flags) for strips in bands]
                 lane = {"feature": feature, "rows": table.num_embeddings, "root": root, "sorts": sorts}
                 lane["buckets"] = table.num_embeddings // BUCKET_ROWS if table.dynamic else 0
                 lanes.append(lane | {"first_part": len(part_rows), "parts": len(rows)} | vars(exchange))
@@ -213,12 +214,14 @@ class _SlotTable:
         for piece in pieces:
             for strip in piece.strips:
                 tables[keys[strip]].add(piece.table)
+        uneven = {piece.table for piece in pieces if piece.exchange != EVERY_BAG}
         stores: list[StoreShape] = []
         served: list[tuple[int, int, int, int]] = []
         for key, members in held.items():
             requests = [[(slot, r) for slot in slots for r in self._readers(slot)] for _, slots in members]
             edges = len(served) + edges_of(np.array(list(map(len, requests)), dtype=np.int64))
-            stores.append(StoreShape.of(key, tables[key], [tile for tile, _ in members], edges))
+            tiles = [tile for tile, _ in members]
+            stores.append(StoreShape.of(key, tables[key], tiles, edges, uneven.isdisjoint(tables[key])))
             for tile, first_row in enumerate(stores[-1].tiles["first_row"].tolist()):
                 served += [(slot, reader, tile, first_row) for slot, reader in requests[tile]]
         return tuple(stores), Served(*np.array(served, dtype=np.int64).reshape(-1, 4).T)

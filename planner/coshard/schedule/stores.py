@@ -1,8 +1,8 @@
 """How a rank keeps its tiles, and which collectives a step needs for them.
 
-A *store* is the tiles that have one type, optimizer, memory tier and kind of copies. They lie in one flat
-buffer, widest first, and one call of a primitive serves them all. A *stack* is a store's tiles of one width,
-which form a matrix. Rows are numbered through the whole store:
+A *store* is the tiles that have one type, optimizer, memory tier, kind of copies and group of widths. They
+lie in one flat buffer, widest first, and one call of a primitive serves them all. A *stack* is a store's
+tiles of one width, which form a matrix. Rows are numbered through the whole store:
 
     values   0                      24          32      36
              │ tile of 3 rows × 8   │ 2 × 4     │ 1 × 4 │
@@ -30,6 +30,28 @@ from coshard.schedule.records import TILE, RecordArray
 from coshard.workload.table import Table
 
 Copies = Literal["one", "some", "all"]
+WidthGroup = Literal["plain", "odd", "wide"] | int
+
+# Kernels move this many values at once, if every row starts at a multiple of it.
+ALIGNMENT = 4
+# fbgemm's GPU kernels are reported wrong above this width.
+WIDEST_PLAIN = 1024
+
+
+def width_group(width: int, host_cache: float | None) -> WidthGroup:
+    """Widths that would hold others back are kept apart from them.
+
+    One that is odd or wide would take its store off fbgemm. In a cache, every row takes the room of the
+    widest, so each width has a cache of its own.
+
+    >>> [width_group(width, None) for width in (8, 128, 7, 2048)], width_group(8, host_cache=0.2)
+    (['plain', 'plain', 'odd', 'wide'], 8)
+    """
+    if host_cache:
+        return width
+    if width % ALIGNMENT:
+        return "odd"
+    return "wide" if width > WIDEST_PLAIN else "plain"
 
 
 class StoreKey(NamedTuple):
@@ -40,11 +62,19 @@ class StoreKey(NamedTuple):
     host_cache: float | None
     copies: Copies
     is_dynamic: bool
+    widths: WidthGroup
 
     @classmethod
     def of(cls, table: Table, strip: Strip, optimizer: Hashable, world_size: int) -> StoreKey:
         copies: Copies = "one" if strip.copies == 1 else "all" if strip.copies == world_size else "some"
-        return cls(table.data_type, optimizer, strip.host_cache, copies, table.dynamic is not None)
+        return cls(
+            data_type=table.data_type,
+            optimizer=optimizer,
+            host_cache=strip.host_cache,
+            copies=copies,
+            is_dynamic=table.dynamic is not None,
+            widths=width_group(len(strip.columns), strip.host_cache),
+        )
 
     @property
     def spare_rows(self) -> int:
@@ -96,7 +126,8 @@ class Stack(NamedTuple):
 class StoreShape:
     """This rank's share of a store, which may be nothing. `tiles` has a record for each of `held`.
 
-    `tables` are those that have a tile in the store on any rank.
+    `tables` are those that have a tile in the store on any rank. With `answers_every_bag`, each reply has
+    one vector for each of its reader's bags.
     """
 
     key: StoreKey
@@ -104,10 +135,16 @@ class StoreShape:
     held: tuple[HeldTile, ...]
     tiles: RecordArray
     stacks: tuple[Stack, ...]
+    answers_every_bag: bool
 
     @classmethod
     def of(
-        cls, key: StoreKey, tables: Collection[int], held: Sequence[HeldTile], reply_edges: Ints
+        cls,
+        key: StoreKey,
+        tables: Collection[int],
+        held: Sequence[HeldTile],
+        reply_edges: Ints,
+        answers_every_bag: bool,
     ) -> StoreShape:
         """`held` is widest first, and tile `i` answers the replies from `reply_edges[i]` to the next edge."""
         tiles = np.zeros(len(held), TILE)
@@ -126,7 +163,7 @@ class StoreShape:
             own = range(numbers[0], numbers[-1] + 1)
             replies = range(reply_edges[own.start], reply_edges[own.stop])
             stacks.append(Stack(width, own, range(first_row, row), range(first_value, value), replies))
-        return cls(key, frozenset(tables), tuple(held), tiles, tuple(stacks))
+        return cls(key, frozenset(tables), tuple(held), tiles, tuple(stacks), answers_every_bag)
 
     def places(self) -> Iterator[tuple[HeldTile, Stack, range]]:
         """Each tile, with its stack and its rows there."""

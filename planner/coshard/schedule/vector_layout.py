@@ -36,8 +36,16 @@ class Assembly(NamedTuple):
     ) -> "Assembly":
         """Rectangles that are each the sum of the next `terms` of the blocks at `terms_at`."""
         pieces = records(PIECE, len(at), at=at, stride=stride, width=width, height=height, blocks=terms)
-        pieces["first_block"], pieces["first_scale"] = starts_of(pieces["blocks"]), -1
-        return cls(pieces, records(BLOCK, len(terms_at), at=terms_at, vectors=np.repeat(height, terms)))
+        pieces["first_block"] = starts_of(pieces["blocks"])
+        pieces["first_scale"] = -1
+        blocks = records(
+            BLOCK,
+            len(terms_at),
+            at=terms_at,
+            stride=np.repeat(width, terms),
+            vectors=np.repeat(height, terms),
+        )
+        return cls(pieces, blocks)
 
 
 class RelayHop(NamedTuple):
@@ -142,7 +150,13 @@ class VectorLayouts:
 
         assembled = self._pieces(lanes, counts, total_bags)
         assembled["at"], assembled["stride"], assembled["height"] = at, stride, heights[self._feature]
-        blocks = records(BLOCK, len(arriving), at=message.received_at, vectors=block_vectors)
+        blocks = records(
+            BLOCK,
+            len(arriving),
+            at=message.received_at,
+            stride=self._slot_width[arriving],
+            vectors=block_vectors,
+        )
         output = Assembly(assembled[self._blocks > 0], blocks)
         size = int(heights @ self.dims)
         return VectorLayout(message, relay, replies, output, heights, size, bool(pieces.overlaps.any()))
@@ -158,6 +172,7 @@ class VectorLayouts:
             len(pieces.lane),
             width=pieces.width,
             adds=self._adds,
+            overlaps=pieces.overlaps,
             first_block=starts_of(self._blocks),
             blocks=self._blocks,
             first_scale=np.where(self._is_mean, first_scale, -1),

@@ -39,6 +39,7 @@ class Signal(IntFlag):
     LEARNS_WEIGHTS = 8  # The ids' weights need their gradients.
     WROTE_COPIES = 16  # Someone may have written into replicated tiles, so the copies must be made equal.
     KEEPS_MAPS = 32  # This rank's lookup will give no id a row, so no other rank's may.
+    NO_ROOM = 64  # The batch had more entries to sort than the host had guessed, so all ranks route again.
 
 
 # The flags' word has, from this bit on, a checksum of the tables that the reader has frozen or thawed.

@@ -79,7 +79,7 @@ class UnshardedTable(nn.Module):
     @torch.no_grad()
     def take_in(self, ids: Tensor, inserts: bool) -> None:
         """Counts a batch's ids. If it `inserts`, they are those of a training step."""
-        tally = ids.new_zeros(1, words_of(MAP_TALLY))
+        tally = ids.new_zeros(1, words_of(MAP_TALLY), dtype=torch.int32)
         rows, is_new = self._resolve(ids, inserts, tally)
         self.totals += [len(ids), *tally[0].tolist()]
         if is_new.any():
@@ -91,7 +91,7 @@ class UnshardedTable(nn.Module):
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Which of the ids have a row, and those rows."""
-        rows = self._resolve(ids, False, ids.new_zeros(1, words_of(MAP_TALLY))).rows
+        rows = self._resolve(ids, False, ids.new_zeros(1, words_of(MAP_TALLY), dtype=torch.int32)).rows
         is_held = rows < self.num_embeddings
         return is_held, rows[is_held]
 

@@ -76,6 +76,9 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
             return getattr(backend, name)(*arguments)
 
         def call(*arguments: Any) -> Any:
+            if name == "route":
+                # An earlier one found no room for the batch.
+                calls.clear()
             if name == "scatter" and len(arguments) > 3:
                 # A new arena holds anything, and the part for relays is written only later.
                 arguments[0].fill_(7)

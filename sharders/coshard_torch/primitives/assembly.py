@@ -29,7 +29,7 @@ def assemble(
     blocks [w2] and [w7, w8], the piece is [w7 + w2, w8 + w7].
     """
     fresh = pieces.pieces.host[pieces.pieces.host["adds"] == 0]
-    for (width, grain), chosen in groups(fresh["width"], _grains(fresh)):
+    for (width, grain), chosen in groups(fresh["width"], _grains(fresh, fresh["width"])):
         starts = Runs(fresh["height"] * chosen, output.device).positions(fresh["at"], fresh["stride"])
         Rows(output, starts, width, grain).clear()
     for terms in _terms(arena, output, pieces, routed, scales):
@@ -50,8 +50,8 @@ def scatter(
     """
     blocks = _blocks(pieces)[1]
     width = np.repeat(pieces.pieces.host["width"], pieces.pieces.host["blocks"])
-    for (each_width, grain), chosen in groups(width, np.gcd(width, blocks["at"])):
-        starts = Runs(blocks["vectors"] * chosen, arena.device).positions(blocks["at"], each_width)
+    for (each_width, grain), chosen in groups(width, _grains(blocks, width)):
+        starts = Runs(blocks["vectors"] * chosen, arena.device).positions(blocks["at"], blocks["stride"])
         Rows(arena, starts, each_width, grain).clear()
     for terms in _terms(arena, output, pieces, routed, scales):
         add_rows(terms.in_arena, terms.in_output, terms.factors, terms.absent)
@@ -87,11 +87,11 @@ def _terms(
     owner, blocks = _blocks(pieces)
     in_order = owner[owner["gathers"] == 0]
     blocks = blocks[owner["gathers"] == 0]
-    grains = _grains(in_order), np.gcd(in_order["width"], blocks["at"])
+    grains = _grains(in_order, in_order["width"]), _grains(blocks, in_order["width"])
     for (width, output_grain, arena_grain), chosen in groups(in_order["width"], *grains):
         by_row = Runs(in_order["height"] * chosen, output.device)
         yield _Terms(
-            Rows(arena, by_row.positions(blocks["at"], width), width, arena_grain),
+            Rows(arena, by_row.positions(blocks["at"], blocks["stride"]), width, arena_grain),
             Rows(output, by_row.positions(in_order["at"], in_order["stride"]), width, output_grain),
             _scales(scales, in_order, by_row, by_row.positions(0 * in_order["at"])),
         )
@@ -108,7 +108,7 @@ def _gathered_terms(
     batch = routed.batch
     firsts = starts_of(found["blocks"])
     is_used = found["gathers"] * (np.add.reduceat(blocks["vectors"], firsts) > 0)
-    grains = _grains(found), np.gcd.reduceat(np.gcd(owner["width"], blocks["at"]), firsts)
+    grains = _grains(found, found["width"]), np.gcd.reduceat(_grains(blocks, owner["width"]), firsts)
     bag_of_id = owners(routed.offsets, len(batch.ids))
     for (used, width, output_grain, arena_grain), chosen in groups(is_used, found["width"], *grains):
         if not used:
@@ -154,6 +154,6 @@ def _blocks(pieces: DeviceAssembly) -> tuple[RecordArray, RecordArray]:
     return np.repeat(found, found["blocks"]), pieces.blocks.host[shifts + np.arange(len(shifts))]
 
 
-def _grains(pieces: RecordArray) -> Ints:
-    """Each piece has its own, so that one odd width slows only the pieces that it puts out of line."""
-    return np.gcd(pieces["width"], np.gcd(pieces["at"], pieces["stride"]))
+def _grains(places: RecordArray, widths: Ints) -> Ints:
+    """Each piece or block has its own, so that one odd width slows only those that it puts out of line."""
+    return np.gcd(widths, np.gcd(places["at"], places["stride"]))

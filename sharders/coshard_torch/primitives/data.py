@@ -80,7 +80,8 @@ class Batch(NamedTuple):
 class Lanes(NamedTuple):
     """What `route` needs to know of the plan and of the batch's shape.
 
-    There are `layers` entries for each id, and `sorted_lengths` lengths to count.
+    There are `layers` entries for each id, and `sorted_lengths` lengths to count. A back end that must know
+    beforehand how many entries it sorts makes `room` for that many, and signals NO_ROOM if there are more.
     """
 
     lanes: Records
@@ -89,6 +90,7 @@ class Lanes(NamedTuple):
     depth: int
     layers: int
     sorted_lengths: int
+    room: int = 0
 
 
 class Routed(NamedTuple):

@@ -28,7 +28,7 @@ from coshard_torch.primitives.indexing import (
 
 
 def resolve(id_map: IdMap, rules: Records, ids: Tensor, tally: Tensor) -> Resolved:
-    """Each MAP_RULE is for a run of `ids`, and has a row of `tally`, to which a MAP_TALLY is added.
+    """Each MAP_RULE is for a run of `ids`, and has a row of the int32 `tally`, to which a MAP_TALLY is added.
 
     Take a full bucket whose two oldest rows are 5 and 9, and which holds the id 70 in row 3. The ids 81 70 81
     get the rows 5 3 5, and the first of them `is_new`.

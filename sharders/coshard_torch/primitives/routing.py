@@ -32,7 +32,8 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     A dynamic table is sent its raw ids, each to the part that has its bucket. Repeats are found by sorting
     on the ids' spots, so an id may go twice if another has the same spot. That changes no result.
 
-    Bad ids and lengths are flagged in the tally. After bad lengths nothing else in it may be used.
+    Bad ids and lengths are flagged in the tally. After bad lengths nothing else in it may be used, and
+    after NO_ROOM nothing of the parts'.
     """
     ids = batch.ids
     lengths = batch.lengths
@@ -56,6 +57,7 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
     routed = Routed(batch, offsets, nothing, nothing, ids[:0], batch.weights, nothing)
     if lanes.layers:
         routed, counts = _sort(routed, lanes, by_bag.lane.index_select(1, bag).flatten(), bag)
+        flags = flags + ((lane_ids * of_lane("sorts")).sum() > lanes.room) * int(Signal.NO_ROOM)
         sorts = of_lane("sorts")[lane] == 1
         first, sent, vectors = (
             torch.where(sorts, *pair) for pair in zip(counts, (first, sent, vectors), strict=True)
@@ -118,9 +120,13 @@ def _sort(
     """Takes each entry's lane. Gives, for each part, where its run starts, and its ids and its vectors."""
     batch = routed.batch
     parts = len(lanes.parts)
+    nothing = torch.full_like(lane, -1, dtype=torch.int32)
+    entry = _entries_to_sort(lane >= 0, lanes.room)
+    in_batch = entry - entry.div(max(len(bag), 1), rounding_mode="floor") * len(bag)
+    ids = batch.ids.index_select(0, in_batch)
+    bag = bag.index_select(0, in_batch)
+    lane = lane.index_select(0, entry)
     in_a_lane = lane >= 0
-    ids = batch.ids[: len(bag)].repeat(lanes.layers)
-    bag = bag.repeat(lanes.layers)
     lane = lane.clamp(min=0)
 
     def of_lane(field: str) -> Tensor:
@@ -164,14 +170,32 @@ def _sort(
         merges & (part < parts), first[part] + number, torch.arange(len(order), device=ids.device)
     )
     routed = routed._replace(
-        part=part_in_lane.int(),
-        vector=torch.empty_like(vector).index_copy_(0, order, vector).int(),
+        part=nothing.index_copy(0, entry, part_in_lane.int()),
+        vector=nothing.index_copy(0, entry[order], vector.int()),
         rows=torch.empty_like(row).index_copy_(0, position, row),
-        weights=None if batch.weights is None else batch.weights.repeat(lanes.layers).index_select(0, order),
+        weights=None if batch.weights is None else batch.weights.index_select(0, in_batch[order]),
         lengths=lengths.int(),
     )
     part_merges = lanes.lanes.column("merges_repeats")[lanes.parts.column("lane")] == 1
     return routed, (first[:-1], torch.where(part_merges, vectors[:-1], entries[:-1]), vectors[:-1])
+
+
+def _entries_to_sort(in_a_lane: Tensor, room: int) -> Tensor:
+    """Those that are in a lane that sorts. Any room that is left over goes to one that is not.
+
+    >>> _entries_to_sort(torch.tensor([1, 0, 1, 1, 1]).bool(), room=5).tolist()
+    [0, 1, 2, 3, 4]
+    >>> _entries_to_sort(torch.tensor([0, 0, 1, 1, 0]).bool(), room=3).tolist()
+    [2, 3, 4]
+    """
+    entry = torch.arange(len(in_a_lane), device=in_a_lane.device)
+    if room >= len(entry):
+        return entry
+    slot = running_sum(in_a_lane) - 1
+    chosen = entry.new_empty(room + 1).index_copy_(
+        0, torch.where(in_a_lane, slot, room).clamp(max=room), entry
+    )
+    return torch.where(entry[:room] <= slot[-1], chosen[:room], chosen[room])
 
 
 def key_limit(lanes: Lanes) -> int:

@@ -1,13 +1,14 @@
-"""Serves a stack's replies by way of one matrix of its vectors, for code that cannot write them in place."""
+"""Serves replies by way of one matrix of their vectors, for code that cannot write them in place."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from coshard.schedule.batch_matrix import BatchMatrix
 from coshard.schedule.stores import Stack
 from coshard.schedule.vector_layout import Assembly
 from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
@@ -15,33 +16,38 @@ from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
 Mover = Callable[[Tensor, Tensor, DeviceAssembly], None]
 
 
-class Staging(NamedTuple):
-    """Row `i` of the matrix is the vector `vectors[i]`.
+class Places(NamedTuple):
+    """Where a matrix's vectors belong in the arena, and in the output."""
 
-    `pieces` are its places in the arena and the output.
-    """
+    pieces: tuple[DeviceAssembly, ...]
+
+    @classmethod
+    def of(cls, assemblies: tuple[Assembly, Assembly], device: torch.device) -> Places:
+        return cls(tuple(DeviceAssembly.of(each, device) for each in assemblies))
+
+    def place(self, matrix: Tensor, vectors: Vectors, assemble: Mover) -> None:
+        for buffer, pieces in zip(vectors, self.pieces, strict=True):
+            if len(pieces.pieces):
+                assemble(matrix.view(-1), buffer, pieces)
+
+    def collect(self, matrix: Tensor, gradients: Vectors, scatter: Mover) -> None:
+        for buffer, pieces in zip(gradients, self.pieces, strict=True):
+            if len(pieces.pieces):
+                scatter(matrix.view(-1), buffer, pieces)
+
+
+class Staging(NamedTuple):
+    """For one stack. Row `i` of the matrix is the vector `vectors[i]`."""
 
     stack: Stack
     vectors: range
-    pieces: tuple[DeviceAssembly, DeviceAssembly]
+    places: Places
 
     @classmethod
     def of(cls, replies: Records, stack: Stack) -> Staging:
         def make() -> Staging:
-            own = replies.host[stack.replies.start : stack.replies.stop]
-            first = int(own["first_vector"][0])
-            width = np.full(len(own), stack.width)
-            source = (own["first_vector"] - first) * width
-            in_arena, in_output = (
-                DeviceAssembly.of(
-                    Assembly.of_sums(
-                        own["at"][m], own["stride"][m], width[m], own["vectors"][m], 1, source[m]
-                    ),
-                    replies.device,
-                )
-                for m in (own["in_output"] == 0, own["in_output"] == 1)
-            )
-            return cls(stack, range(first, first + int(own["vectors"].sum())), (in_arena, in_output))
+            matrix = BatchMatrix.of([stack], [1], replies.host)
+            return cls(stack, matrix.vectors[0], Places.of(matrix.assemblies, replies.device))
 
         return replies.derived(stack, make)
 
@@ -57,13 +63,9 @@ class Staging(NamedTuple):
         )
 
     def place(self, sums: Tensor, vectors: Vectors, assemble: Mover) -> None:
-        for buffer, pieces in zip(vectors, self.pieces, strict=True):
-            if len(pieces.pieces):
-                assemble(sums.view(-1), buffer, pieces)
+        self.places.place(sums, vectors, assemble)
 
     def collect(self, gradients: Vectors, scatter: Mover) -> Tensor:
         matrix = gradients.arena.new_empty(len(self.vectors), self.stack.width)
-        for buffer, pieces in zip(gradients, self.pieces, strict=True):
-            if len(pieces.pieces):
-                scatter(matrix.view(-1), buffer, pieces)
+        self.places.collect(matrix, gradients, scatter)
         return matrix

@@ -12,12 +12,13 @@ from coshard.schedule.channel import Message
 from coshard.schedule.header import Counts, Header
 from coshard.schedule.id_layout import IdLayouts, lanes_in_batch, sorted_lengths
 from coshard.schedule.routing import Routing
+from coshard.schedule.sort_room import SortRoom
 from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
 from coshard.workload.model import ExchangeDtype
 from coshard.workload.table import Table
 from coshard_torch.kernels.choice import KernelName
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import DeviceAssembly, Lanes, Records, upload
+from coshard_torch.primitives.data import Batch, DeviceAssembly, Lanes, Records, upload
 from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.tables.store import DTYPES
 from coshard_torch.transport.codecs import Codecs
@@ -78,6 +79,7 @@ class StepContext:
         self.vector_layouts = VectorLayouts(routing, tables, self.drops_bad_ids)
         self.parts = Records(routing.parts, device)
         self.nodes = Records(routing.nodes, device)
+        self.sort_room = SortRoom()
         self._shaped: dict[BatchShape, Shaped] = {}
 
     def shaped(self, shape: BatchShape) -> Shaped:
@@ -117,8 +119,25 @@ class Shaped:
             sorted_lengths=int(sorted_lengths(lanes).sum()),
         )
         self.requests = context.id_layouts.requests_for(lanes)
+        self._sort_room = context.sort_room
+        sorted_bags = lanes["bags"] * lanes["sorts"]
+        self._sorts_everything = sorted_bags.sum() == self.lanes.layers * self._total_bags
+        pooling_factors = np.concatenate([table.pooling_factors for table in context.tables])
+        self._expected_entries = float(sorted_bags @ pooling_factors[lanes["feature"]])
         self._last_layout: DeviceLayout | None = None
         self._last_signature = b""
+
+    def lanes_for(self, batch: Batch) -> Lanes:
+        """With room for the entries that are to be sorted."""
+        room = self.lanes.layers * len(batch.ids)
+        if not self._sorts_everything:
+            room = min(room, self._sort_room.guess(self._expected_entries))
+        return self.lanes._replace(room=room)
+
+    def note_entries(self, counts: Counts) -> None:
+        if not self._sorts_everything:
+            entries = counts.own.lanes["ids"] @ self.lanes.lanes.host["sorts"]
+            self._sort_room.note(int(entries), self._expected_entries)
 
     def vector_layout(self, counts: Counts) -> DeviceLayout:
         """Where each reply lies in the step's buffers.

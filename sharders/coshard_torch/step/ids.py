@@ -84,6 +84,7 @@ class CountsInFlight:
         if max(len(batch.ids) * max(shaped.lanes.layers, 1), shaped.lanes.sorted_lengths) > _MOST_ENTRIES:
             refusal = f"has {len(batch.ids):,} ids, which are too many to route; use a smaller batch"
         self._refusal = refusal
+        self._signals = (flags, freezing)
         self._words = context.transport.buffer(header.message.stop, torch.int64).zero_()
         tally = self._words[: header.tally_words]
         positions = None
@@ -93,7 +94,7 @@ class CountsInFlight:
             flags |= Signal.LEARNS_WEIGHTS
             self._routed, positions = _route_with_positions(context, batch, shaped, tally)
         else:
-            self._routed = context.backend.route(batch, shaped.lanes, tally)
+            self._routed = context.backend.route(batch, shaped.lanes_for(batch), tally)
         if flags or freezing:
             tally[_FLAGS_WORD : _FLAGS_WORD + 1].bitwise_or_(int(flags) | freezing << FREEZING_BIT)
         self._asked = Asked(context, batch, shape, shaped, positions)
@@ -122,6 +123,9 @@ class CountsInFlight:
                 "some ranks look dynamic tables up for training, and others under eval() or no_grad, so they "
                 "would disagree on which ids have rows; do the same on every rank"
             )
+        self._asked.shaped.note_entries(counts)
+        if Signal.NO_ROOM in flags:
+            return CountsInFlight(context, batch, self._asked.shape, *self._signals).wait_for_counts()
         return IdsInFlight(self._asked, self._routed, counts, flags)
 
 
@@ -158,7 +162,8 @@ def _route_with_positions(
     assert batch.weights is not None
     weights = batch.weights.detach()
     numbers = torch.arange(len(batch.ids), dtype=torch.int32, device=context.device)
-    routed = context.backend.route(batch._replace(weights=numbers.view(torch.float32)), shaped.lanes, tally)
+    numbered = batch._replace(weights=numbers.view(torch.float32))
+    routed = context.backend.route(numbered, shaped.lanes_for(batch), tally)
     assert routed.weights is not None
     # Places that no part uses hold anything.
     positions = routed.weights.view(torch.int32).clamp(0, max(len(weights) - 1, 0)).long()

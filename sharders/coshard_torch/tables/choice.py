@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from coshard.errors import InputError
-from coshard.schedule.stores import StoreShape
+from coshard.schedule.stores import ALIGNMENT, WIDEST_PLAIN, StoreShape
 from coshard_torch.kernels.choice import KernelName, backend_for
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.tables.flat import FlatStore
@@ -17,9 +17,8 @@ from coshard_torch.tables.host import HostStore
 from coshard_torch.tables.id_maps import DynamicTable
 from coshard_torch.tables.store import Store, needs_dense_gradient, store_optimizer
 
-# fbgemm's CPU backward numbers rows with int32, and its GPU kernels are reported wrong above this width.
+# fbgemm's CPU backward numbers rows with int32.
 _MOST_CPU_ROWS = 2**31 - 1
-_MOST_GPU_WIDTH = 1024
 
 
 def make_store(
@@ -29,8 +28,7 @@ def make_store(
     device: torch.device,
     dynamic: Mapping[int, DynamicTable],
 ) -> Store:
-    """`auto` takes fbgemm where it serves, except on a CPU that has a compiled back end, which is quicker."""
-    is_wanted = kernel == "fbgemm" or (kernel == "auto" and (device.type != "cpu" or backend is REFERENCE))
+    is_wanted = kernel == "fbgemm" or (kernel == "auto" and _fbgemm_is_quickest(shape, backend, device))
     # Replicas need their gradient in hand to sum it, and rounding that is the same on every copy.
     needs_flat_store = needs_dense_gradient(shape) or shape.key.is_dynamic
     if is_wanted and shape.stacks and not needs_flat_store and device.type != "meta":
@@ -47,17 +45,25 @@ def make_store(
     return HostStore(shape, on_host, backend, dynamic)
 
 
+def _fbgemm_is_quickest(shape: StoreShape, backend: Backend, device: torch.device) -> bool:
+    """It gives all of a call's widths the same number of bags, so it would work on padding if they differ."""
+    if backend is REFERENCE:
+        return True
+    is_even = shape.answers_every_bag or len(shape.stacks) == 1
+    return device.type != "cpu" and (is_even or shape.key.host_cache is not None)
+
+
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:
     on_cpu = device.type == "cpu"
     optimizer = store_optimizer(shape)
     widest = shape.stacks[0].width
-    odd = [stack.width for stack in shape.stacks if stack.width % 4]
+    odd = [stack.width for stack in shape.stacks if stack.width % ALIGNMENT]
     obstacles = {
         f"it does not run on {device.type}": device.type not in ("cpu", "cuda"),
         "it is not installed": _fbgemm_build() is None,
         "its CPU build is installed": not on_cpu and _fbgemm_build() == "cpu",
-        f"the width {max(odd, default=0)} is not a multiple of 4": bool(odd),
-        f"the width {widest} is over {_MOST_GPU_WIDTH}": not on_cpu and widest > _MOST_GPU_WIDTH,
+        f"the width {max(odd, default=0)} is not a multiple of {ALIGNMENT}": bool(odd),
+        f"the width {widest} is over {WIDEST_PLAIN}": not on_cpu and widest > WIDEST_PLAIN,
         f"it takes at most {_MOST_CPU_ROWS:,} rows on CPU": on_cpu and shape.rows > _MOST_CPU_ROWS,
         "it has no Adam on CPU": on_cpu and optimizer.has_momenta,
         "it ignores weight decay on CPU": on_cpu and optimizer.weight_decay != 0,

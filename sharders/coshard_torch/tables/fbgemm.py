@@ -1,9 +1,10 @@
-"""A store inside fbgemm's fused modules, one for each stack."""
+"""A store inside one of fbgemm's fused modules, which has a table for each stack."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
@@ -18,10 +19,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from coshard.schedule.batch_matrix import BatchMatrix, features_by_stack
 from coshard.schedule.stores import Stack, StoreShape
 from coshard_torch.primitives.backend import Backend
-from coshard_torch.primitives.data import Bags, Records, Vectors
-from coshard_torch.primitives.staging import Staging
+from coshard_torch.primitives.data import Bags, Records, Vectors, upload
+from coshard_torch.primitives.staging import Places
 from coshard_torch.tables.optimizer import Step
 from coshard_torch.tables.store import Store
 
@@ -39,7 +41,7 @@ _DEFAULT_CACHE_FRACTION = 0.2
 class _Memo(NamedTuple):
     """The graph of a lookup, whose backward pass is the update for as long as what it `assumed` holds."""
 
-    edges: dict[Stack, GradientEdge | None]
+    edge: GradientEdge | None
     assumed: tuple[float, ...]
 
 
@@ -50,48 +52,52 @@ class FbgemmStore(Store):
         super().__init__(shape)
         self._backend = backend
         self._cache_changes = 0
-        self._modules = {stack.width: self._module(stack, device) for stack in shape.stacks}
+        self._features = features_by_stack(shape.stacks)
+        self._module = self._new_module(device)
+        self._first_rows = upload(np.array([stack.rows.start for stack in shape.stacks]), device)
         for stack in shape.stacks if self.optimizer.initial_accumulator else ():
             self.matrices(stack)[1].fill_(self.optimizer.initial_accumulator)
 
     def matrices(self, stack: Stack) -> list[Tensor]:
-        module = self._modules[stack.width]
-        return [
-            *module.split_embedding_weights(),
-            *(s for table in module.split_optimizer_states() for s in table),
-        ]
+        table = [each.width for each in self.shape.stacks].index(stack.width)
+        states = self._module.split_optimizer_states()
+        return [self._module.split_embedding_weights()[table], *(states[table] if states else ())]
 
     def look_up(self, bags: Bags, replies: Records, vectors: Vectors, expected: Step | None) -> _Memo | None:
-        edges = {}
-        for stack in self.shape.stacks:
-            staging = Staging.of(replies, stack)
-            sums = self._forward(staging, bags, expected)
-            edges[stack] = self._edge(sums)
-            staging.place(sums.detach(), vectors, self._backend.assemble)
-        return _Memo(edges, self._assumptions(expected)) if expected else None
+        matrix, places = self._layout(replies)
+        sums = self._forward(matrix, bags, expected)
+        places.place(sums.detach(), vectors, self._backend.assemble)
+        return _Memo(self._edge(sums), self._assumptions(expected)) if expected else None
 
     def update(self, bags: Bags, replies: Records, gradients: Vectors, step: Step, memo: object) -> None:
-        edges = memo.edges if isinstance(memo, _Memo) and memo.assumed == self._assumptions(step) else None
-        for stack in self.shape.stacks:
-            staging = Staging.of(replies, stack)
-            edge = self._edge(self._forward(staging, bags, step)) if edges is None else edges[stack]
-            if edge:
-                gradient = staging.collect(gradients, self._backend.scatter)
-                torch.autograd.backward([edge], [gradient if step.scale == 1 else gradient.mul_(step.scale)])
+        matrix, places = self._layout(replies)
+        if isinstance(memo, _Memo) and memo.assumed == self._assumptions(step):
+            edge = memo.edge
+        else:
+            edge = self._edge(self._forward(matrix, bags, step))
+        if edge:
+            gradient = gradients.arena.new_empty(matrix.height, matrix.width)
+            places.collect(gradient, gradients, self._backend.scatter)
+            torch.autograd.backward([edge], [gradient if step.scale == 1 else gradient.mul_(step.scale)])
 
     def release(self) -> None:
         super().release()
-        self._modules.clear()
+        del self._module
 
     def write_back(self) -> None:
-        for module in self._modules.values():
-            module.flush()
+        self._module.flush()
 
     def flush(self) -> None:
         self.write_back()
-        for module in self._modules.values():
-            module.reset_cache_states()
+        self._module.reset_cache_states()
         self._cache_changes += 1
+
+    def _layout(self, replies: Records) -> tuple[BatchMatrix, Places]:
+        def make() -> tuple[BatchMatrix, Places]:
+            matrix = BatchMatrix.of(self.shape.stacks, self._features, replies.host)
+            return matrix, Places.of(matrix.assemblies, replies.device)
+
+        return replies.derived(self.shape, make)
 
     def _assumptions(self, step: Step) -> tuple[float, ...]:
         """fbgemm's forward pass fixes the rate and Adam's count, and finds the cache slots to update.
@@ -105,11 +111,28 @@ class FbgemmStore(Store):
         """Holding the graph's edge and not the sums lets them be freed once they are in place."""
         return get_gradient_edge(sums) if sums.requires_grad else None
 
-    def _forward(self, staging: Staging, bags: Bags, step: Step | None) -> Tensor:
-        module = self._modules[staging.stack.width]
-        rows, offsets, weights = staging.bags(bags)
+    def _requests(self, matrix: BatchMatrix, bags: Bags) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rows, each counted within its stack, and the offsets and weights of the matrix's bags."""
+        replies = self.shape.replies
+        first, stop = bags.id_edges[[replies.start, replies.stop]].tolist()
+        rows = bags.rows[first:stop]
+        if len(self.shape.stacks) > 1:
+            rows = rows - self._first_rows[torch.bucketize(rows, self._first_rows[1:], right=True)]
+        offsets = bags.offsets[matrix.vectors[0].start : matrix.vectors[-1].stop + 1]
+        if any(matrix.padding):
+            runs = [offsets[:1]]
+            for vectors, padding in zip(matrix.vectors, matrix.padding, strict=True):
+                runs.append(bags.offsets[vectors.start + 1 : vectors.stop + 1])
+                runs.append(bags.offsets[vectors.stop].expand(padding))
+            offsets = torch.cat(runs)
+        weights = None if bags.weights is None else bags.weights[first:stop]
+        return rows, offsets - first if first else offsets, weights
+
+    def _forward(self, matrix: BatchMatrix, bags: Bags, step: Step | None) -> Tensor:
+        module = self._module
+        rows, offsets, weights = self._requests(matrix, bags)
         if not len(rows):
-            return rows.new_zeros(len(staging.vectors), staging.stack.width, dtype=torch.float32)
+            return rows.new_zeros(matrix.height, matrix.width, dtype=torch.float32)
         self._cache_changes += 1
         if step:
             module.set_learning_rate(step.lr)
@@ -122,13 +145,15 @@ class FbgemmStore(Store):
             sums: Tensor = module(rows, offsets, weights)
         return sums
 
-    def _module(self, stack: Stack, device: torch.device) -> Any:
+    def _new_module(self, device: torch.device) -> Any:
         spec = self.optimizer
         key = self.shape.key
         decay_mode = WeightDecayMode.DECOUPLE if spec.decoupled_decay else WeightDecayMode.L2
         runs_on = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
+        location = _location(key.host_cache, device)
         return SplitTableBatchedEmbeddingBagsCodegen(
-            [(len(stack.rows), stack.width, _location(key.host_cache, device), runs_on)],
+            [(len(stack.rows), stack.width, location, runs_on) for stack in self.shape.stacks],
+            feature_table_map=np.repeat(np.arange(len(self._features)), self._features).tolist(),
             device=device,
             weights_precision=SparseType(key.data_type),
             optimizer=_OPTIMIZER_TYPES[spec.name],

@@ -19,6 +19,8 @@ from coshard_torch.tables.initial import key_of
 
 # A table's totals are its lookups, and then the fields of a MAP_TALLY.
 TOTALS = ("lookups", *(MAP_TALLY.names or ()))
+# Kernels count in int32, since an Ascend cannot add to an int64 atomically.
+_MOST_IN_TALLY = 2**31 - 1
 
 
 class DynamicTable(NamedTuple):
@@ -80,7 +82,9 @@ class IdMaps:
         self._spare_values = upload(_spare_values(shape, self._rules.spares), self._device)
         self.id_map = IdMap.empty(shape.rows, self._device)
         self._lookups = np.zeros(len(own), dtype=np.int64)
-        self._tally = torch.zeros(len(own), words_of(MAP_TALLY), dtype=torch.int64, device=self._device)
+        self._counted = torch.zeros(len(own), words_of(MAP_TALLY), dtype=torch.int64, device=self._device)
+        self._tally = torch.zeros_like(self._counted, dtype=torch.int32)
+        self._ids_in_tally = 0
 
     def rows_of(
         self, storage: Storage, ids: Tensor, id_edges: Ints, clocks: Ints, inserting: Collection[int] | None
@@ -96,6 +100,9 @@ class IdMaps:
             self._rules.for_step(np.diff(edges), clocks[self._table_of_tile], inserts), self._device
         )
         beside_map = ids.to(self._device)
+        if self._ids_in_tally + len(ids) > _MOST_IN_TALLY:
+            self._empty_tally()
+        self._ids_in_tally += len(ids)
         if inserting is None:
             resolved = self._backend.resolve(self.id_map, rules, beside_map, self._tally.clone())
         else:
@@ -111,10 +118,16 @@ class IdMaps:
 
     def move_totals_into(self, totals: Ints) -> None:
         """`totals` is `[table, field of TOTALS]`. The host waits."""
-        counted = np.column_stack([self._lookups, self._tally.cpu().numpy()])
+        self._empty_tally()
+        counted = np.column_stack([self._lookups, self._counted.cpu().numpy()])
         np.add.at(totals, self._table_of_tile[self._is_first_band], counted[self._is_first_band])
         self._lookups[:] = 0
+        self._counted.zero_()
+
+    def _empty_tally(self) -> None:
+        self._counted += self._tally
         self._tally.zero_()
+        self._ids_in_tally = 0
 
 
 def _spare_values(shape: StoreShape, spares: Ints) -> Ints:

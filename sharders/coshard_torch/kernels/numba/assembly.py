@@ -73,22 +73,22 @@ def _move_in_order(
             rows = range(first, min(first + _ROWS_AT_ONCE, piece.height))
             for term in range(0 if piece.gathers else piece.blocks):
                 block_at = blocks[piece.first_block + term].at
+                block_stride = blocks[piece.first_block + term].stride
                 adds = piece.adds or term
                 if forward:
                     streams = (
                         piece.blocks == 1 and not adds and can_stream(output, piece.at, piece.stride, width)
                     )
                 else:
-                    streams = can_stream(arena, block_at, width, width)
+                    streams = can_stream(arena, block_at, block_stride, width)
                 for row in rows:
                     in_output = piece.at + row * piece.stride
-                    in_arena = block_at + row * width
+                    in_arena = block_at + row * block_stride
                     scale = _scale(scales, piece, row)
                     soon = in_output + _ROWS_AHEAD * piece.stride
                     if forward and streams:
-                        stream_row(
-                            output, in_output, arena, in_arena, width, scale, in_arena + _ROWS_AHEAD * width
-                        )
+                        soon_in_arena = in_arena + _ROWS_AHEAD * block_stride
+                        stream_row(output, in_output, arena, in_arena, width, scale, soon_in_arena)
                     elif forward:
                         put_row(output, in_output, arena, in_arena, width, scale, adds != 0, output, soon)
                     elif streams:

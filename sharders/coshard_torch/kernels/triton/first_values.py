@@ -4,18 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from coshard_torch.kernels.triton.hashing import folded, mix
-from coshard_torch.kernels.triton.kernels import (
-    FIRST_VALUES,
-    MAP_RULE,
-    TILE,
-    Tiling,
-    aligned,
-    helper,
-    kernel,
-    launch,
-    record_and_turn,
-    turns_for,
-)
+from coshard_torch.kernels.triton.kernels import FIRST_VALUES, MAP_RULE, TILE, aligned, helper, kernel
+from coshard_torch.kernels.triton.launching import Launcher, blocks_of, record_and_turn
+from coshard_torch.kernels.triton.requests import row_alignment
 from coshard_torch.primitives import first_values as reference
 from coshard_torch.primitives.data import FirstValues, Records, Resolved, Storage
 
@@ -26,16 +17,31 @@ _DROPPED_BITS = tl.constexpr(32 - reference.FRACTION_BITS)
 _FRACTIONS = tl.constexpr(2**reference.FRACTION_BITS)
 
 
-def renew(storage: Storage, first: FirstValues, rules: Records, ids: Tensor, resolved: Resolved) -> None:
-    tiles = storage.tiles.host
-    tiling = storage.tiles.derived(renew, lambda: Tiling.of(tiles["width"], tiles["origin"]))
-    turns = turns_for(len(rules), rules.host["ids"].max(), tiling.ROWS)
-    state = storage.weights, storage.momenta, storage.squares
-    described = storage.tiles.tensor, rules.tensor, first.tiles.tensor, first.quantiles
-    squares_per_row = 0 < len(storage.squares) < len(storage.weights)
-    kinds = float(first.accumulator), len(storage.momenta) > 0, len(storage.squares) > 0, squares_per_row
-    programs = len(rules) * turns if len(ids) else 0
-    launch(_renew, programs, ids.device, *state, *described, ids, *resolved, turns, *kinds, *tiling)
+def renew(
+    launcher: Launcher, storage: Storage, first: FirstValues, rules: Records, ids: Tensor, resolved: Resolved
+) -> None:
+    tiling = launcher.tiling(storage.tiles.host["width"])
+    launcher.by_record(
+        _renew,
+        len(rules) if len(ids) else 0,
+        blocks_of(rules.host["ids"].max(), tiling.rows),
+        storage.weights,
+        storage.momenta,
+        storage.squares,
+        storage.tiles.tensor,
+        rules.tensor,
+        first.tiles.tensor,
+        first.quantiles,
+        ids,
+        *resolved,
+        ACCUMULATOR=float(first.accumulator),
+        HAS_MOMENTA=len(storage.momenta) > 0,
+        HAS_SQUARES=len(storage.squares) > 0,
+        SQUARES_PER_ROW=0 < len(storage.squares) < len(storage.weights),
+        ROWS=tiling.rows,
+        COLUMNS=tiling.COLUMNS,
+        ALIGNED=row_alignment(storage),
+    )
 
 
 @kernel
@@ -50,6 +56,7 @@ def _renew(
     ids: tl.tensor,
     rows: tl.tensor,
     is_new: tl.tensor,
+    first_program: tl.int64,
     turns: tl.int64,
     ACCUMULATOR: tl.constexpr,
     HAS_MOMENTA: tl.constexpr,
@@ -59,7 +66,7 @@ def _renew(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    number, turn = record_and_turn(turns)
+    number, turn = record_and_turn(first_program, turns)
     tile = tiles + number * TILE.words
     first = firsts + number * FIRST_VALUES.words
     width = aligned(tl.load(tile + TILE.width), ALIGNED)
@@ -68,8 +75,8 @@ def _renew(
     for start in range(first_id + turn * ROWS, stop, turns * ROWS):
         position = start + tl.arange(0, ROWS)
         is_row = tl.load(is_new + position, position < stop, other=0) != 0
-        row = tl.load(rows + position, is_row, other=0)
-        bits = mix(tl.load(ids + position, is_row, other=0) ^ tl.load(first + FIRST_VALUES.key))
+        row = tl.load(rows + position, position < stop, other=tl.load(tile + TILE.first_row))
+        bits = mix(tl.load(ids + position, position < stop, other=0) ^ tl.load(first + FIRST_VALUES.key))
         at = aligned(tl.load(tile + TILE.origin) + row * width, ALIGNED)
         if SQUARES_PER_ROW:
             tl.store(squares + row, ACCUMULATOR, is_row)

@@ -10,48 +10,43 @@ from torch import Tensor
 
 from coshard.schedule import id_map as rule
 from coshard_torch.kernels.triton.hashing import BUCKET_ROWS, bucket_start, mix, spot_of, tag_of
-from coshard_torch.kernels.triton.kernels import (
-    MAP_RULE,
-    MAP_TALLY,
-    helper,
-    kernel,
-    launch,
-    record_and_turn,
-    truth,
-    turns_for,
-)
+from coshard_torch.kernels.triton.kernels import MAP_RULE, MAP_TALLY, helper, kernel, truth
+from coshard_torch.kernels.triton.launching import Launcher, blocks_of, record_and_turn, span_of_program
+from coshard_torch.kernels.triton.sorting import FIRST_KEY, key_type, sort_keys
 from coshard_torch.primitives.data import IdMap, Records, Resolved
+from coshard_torch.primitives.indexing import ANY_INT64
 
 _ADMISSION_DRAWS = tl.constexpr(rule.ADMISSION_DRAWS)
 _HALVING_STEPS = tl.constexpr(rule.HALVING_STEPS)
 _MOST_HALVINGS = tl.constexpr(rule.MOST_HALVINGS)
 _STAMPS = tl.constexpr(rule.STAMPS)
 _HIGHEST = tl.constexpr(2**63 - 1)
-# A program holds a whole bucket for each of its ids.
-_FOUND_AT_ONCE = 64
-_INSERTED_AT_ONCE = 16
 
 
-def resolve(id_map: IdMap, rules: Records, ids: Tensor, tally: Tensor) -> Resolved:
+def resolve(launcher: Launcher, id_map: IdMap, rules: Records, ids: Tensor, tally: Tensor) -> Resolved:
     count = len(ids)
-    rows = torch.empty_like(ids)
-    is_new = torch.empty_like(ids, dtype=torch.bool)
+    resolved = Resolved(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.bool))
+    if not count:
+        return resolved
+    bucket_count = len(id_map.ids) // BUCKET_ROWS.value
     codes = torch.empty_like(ids)
-    # Narrow keys take half the passes to sort.
-    buckets = torch.empty_like(ids, dtype=torch.int32 if len(id_map.ids) < 2**36 else torch.int64)
+    buckets = torch.empty_like(ids, dtype=key_type(bucket_count))
     tile_of_id = torch.empty_like(ids, dtype=torch.int32)
-    given = *id_map, rules.tensor, ids, rows, is_new, tally, tile_of_id
-    turns = turns_for(len(rules), rules.host["ids"].max(), _FOUND_AT_ONCE)
-    programs = len(rules) * turns if count else 0
-    launch(_find, programs, ids.device, *given, codes, buckets, turns, _FOUND_AT_ONCE)
-    if count and rules.host["stamp"].any():
-        codes, by_code = codes.sort(stable=True)
-        buckets, order = buckets.index_select(0, by_code).sort(stable=True)
-        programs = -(-count // _INSERTED_AT_ONCE)
-        launch(
-            _insert, programs, ids.device, *given, codes, by_code, buckets, order, count, _INSERTED_AT_ONCE
-        )
-    return Resolved(rows, is_new)
+    new_counts = torch.empty_like(ids, dtype=id_map.counts.dtype)
+    given = (*id_map, rules.tensor, ids, *resolved, tally, tile_of_id)
+    # A program holds a whole bucket for each of its ids.
+    at_once = max(1, launcher.values_at_once // BUCKET_ROWS.value)
+    blocks = blocks_of(rules.host["ids"].max(), at_once)
+    launcher.by_record(_find, len(rules), blocks, *given, codes, buckets, new_counts, AT_ONCE=at_once)
+    if (rules.host["stamp"] * rules.host["counts_steps"]).any():
+        found = (id_map.stamps, id_map.counts, rules.tensor, resolved.rows, tile_of_id, new_counts, count)
+        launcher.in_spans(_count, count, launcher.ids_at_once, *found, AT_ONCE=launcher.ids_at_once)
+    if rules.host["stamp"].any():
+        codes, by_code = sort_keys(codes, ANY_INT64)
+        buckets, order = sort_keys(buckets.index_select(0, by_code), bucket_count)
+        in_order = (codes, by_code, buckets, order, count)
+        launcher.in_spans(_insert, count, at_once, *given, *in_order, AT_ONCE=at_once)
+    return resolved
 
 
 @kernel
@@ -68,11 +63,16 @@ def _find(
     tile_of_id: tl.tensor,
     codes: tl.tensor,
     buckets: tl.tensor,
+    new_counts: tl.tensor,
+    first_program: tl.int64,
     turns: tl.int64,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """`buckets` gets the store's number for the bucket of each id that wants a row, and else -1."""
-    number, turn = record_and_turn(turns)
+    """`buckets` gets a key for the bucket of each id that wants a row, and else 0.
+
+    Under LFU, ids that share a row must all see it as it was, so `_count` stamps it afterwards.
+    """
+    number, turn = record_and_turn(first_program, turns)
     own = rules + number * MAP_RULE.words
     first = tl.load(own + MAP_RULE.first_id)
     stop = first + tl.load(own + MAP_RULE.ids)
@@ -80,47 +80,57 @@ def _find(
     for start in range(first + turn * AT_ONCE, stop, turns * AT_ONCE):
         position = start + tl.arange(0, AT_ONCE)
         is_id = position < stop
-        wanted = tl.load(ids + position, is_id, other=0)
+        wanted = tl.load(ids + tl.minimum(position, stop - 1))
         code = mix(wanted)
         home = tl.load(own + MAP_RULE.origin) + bucket_start(spot_of(code), tl.load(own + MAP_RULE.buckets))
         places = home[:, None] + tl.arange(0, BUCKET_ROWS)[None, :]
-        is_match = tl.load(tags + places, is_id[:, None], other=0) == tag_of(code)[:, None]
+        is_match = tl.load(tags + places) == tag_of(code)[:, None]
         is_match &= tl.load(held_ids + places, is_match, other=0) == wanted[:, None]
         is_match &= tl.load(stamps + places, is_match, other=0) > tl.load(own + MAP_RULE.expired)
-        row = tl.max(tl.where(is_match, places, -1), 1)
-        is_found = row >= 0
-        _stamp(stamps, counts, row, is_found, now, tl.load(own + MAP_RULE.counts_steps))
+        last_match = tl.max(tl.where(is_match, places, -1), 1)
+        is_found = is_id & (last_match >= 0)
+        row = tl.where(is_found, last_match, tl.load(own + MAP_RULE.spare))
+        before = tl.load(stamps + row)
+        is_stale = is_found & (before < now)
+        new_count = tl.zeros_like(row)
+        if tl.load(own + MAP_RULE.counts_steps) != 0:
+            new_count = tl.where(is_stale, _counts_now(tl.load(counts + row), before, now) + 1, 0)
+        else:
+            tl.store(stamps + row, now.to(tl.int32), is_stale)
+        tl.store(new_counts + position, new_count.to(new_counts.dtype.element_ty), is_id)
         is_missed = is_id & ~is_found
         draw = mix(code ^ tl.load(own + MAP_RULE.salt)) & (_ADMISSION_DRAWS - 1)
         wants_row = is_missed & truth(now > 0) & (draw < tl.load(own + MAP_RULE.admitted))
-        tl.store(rows + position, tl.where(is_found, row, tl.load(own + MAP_RULE.spare)), is_id)
+        tl.store(rows + position, row, is_id)
         tl.store(is_new + position, position < 0, is_id)
         tl.store(tile_of_id + position, number.to(tl.int32), is_id)
         tl.store(codes + position, code, is_id)
-        bucket = tl.where(wants_row, home // BUCKET_ROWS, -1)
+        bucket = tl.where(wants_row, home // BUCKET_ROWS + FIRST_KEY, 0)
         tl.store(buckets + position, bucket.to(buckets.dtype.element_ty), is_id)
-        misses = tl.sum(is_missed.to(tl.int64))
+        misses = tl.sum(is_missed.to(tl.int32))
         tl.atomic_add(tallies + number * MAP_TALLY.words + MAP_TALLY.misses, misses, sem="relaxed")
 
 
-@helper
-def _stamp(
+@kernel
+def _count(
     stamps: tl.tensor,
     counts: tl.tensor,
-    row: tl.tensor,
-    is_found: tl.tensor,
-    now: tl.tensor,
-    counts_steps: tl.tensor,
+    rules: tl.tensor,
+    rows: tl.tensor,
+    tile_of_id: tl.tensor,
+    new_counts: tl.tensor,
+    count: tl.int64,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    is_stale = is_found & (tl.load(stamps + row, is_found, other=0) < now)
-    if counts_steps != 0:
-        # Of the ids that share a row, only the one that changes its stamp may count the step.
-        before = tl.atomic_max(stamps + row, now.to(tl.int32), is_stale, sem="relaxed")
-        is_first = is_stale & (before < now)
-        count = _counts_now(tl.load(counts + row, is_first, other=0), before, now)
-        tl.store(counts + row, (count + 1).to(tl.int16), is_first)
-    else:
-        tl.store(stamps + row, now.to(tl.int32), is_stale)
+    """Ids that share a row all write the same."""
+    first, stop = span_of_program(count, AT_ONCE)
+    for start in range(first, stop, AT_ONCE):
+        position = start + tl.arange(0, AT_ONCE)
+        row = tl.load(rows + position, position < stop, other=0)
+        own = rules + tl.load(tile_of_id + position, position < stop, other=0) * MAP_RULE.words
+        new_count = tl.load(new_counts + position, position < stop, other=0)
+        tl.store(counts + row, new_count, new_count > 0)
+        tl.store(stamps + row, tl.load(own + MAP_RULE.stamp).to(tl.int32), new_count > 0)
 
 
 @helper
@@ -149,57 +159,61 @@ def _insert(
     AT_ONCE: tl.constexpr,
 ) -> None:
     """`codes` are sorted, with their positions in `by_code`. `buckets` were then sorted, by `order`."""
-    at = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
-    bucket = tl.load(buckets + at, at < count, other=-1)
-    is_head = (bucket >= 0) & (bucket != tl.load(buckets + at - 1, (at > 0) & (at < count), other=-1))
-    head = tl.load(by_code + tl.load(order + at, is_head, other=0), is_head, other=0)
-    tile = tl.load(tile_of_id + head, is_head, other=0).to(tl.int64)
-    own = rules + tile * MAP_RULE.words
-    now = tl.load(own + MAP_RULE.stamp)
-    counts_steps = tl.load(own + MAP_RULE.counts_steps)
+    first, stop = span_of_program(count, AT_ONCE)
+    for start in range(first, stop, AT_ONCE):
+        at = start + tl.arange(0, AT_ONCE)
+        key = tl.load(buckets + at, at < count, other=0)
+        earlier = tl.load(buckets + tl.maximum(tl.minimum(at, count) - 1, 0))
+        is_head = (key > 0) & ((at == 0) | (key != earlier))
+        head = tl.load(by_code + tl.load(order + at, at < count, other=0))
+        tile = tl.load(tile_of_id + head).to(tl.int64)
+        own = rules + tile * MAP_RULE.words
+        now = tl.load(own + MAP_RULE.stamp)
+        counts_steps = tl.load(own + MAP_RULE.counts_steps)
 
-    places = bucket.to(tl.int64)[:, None] * BUCKET_ROWS + tl.arange(0, BUCKET_ROWS)[None, :]
-    used = tl.load(stamps + places, is_head[:, None], other=0)
-    is_held = used > tl.load(own + MAP_RULE.expired)[:, None]
-    counted = tl.load(counts + places, is_held & (counts_steps != 0)[:, None], other=0)
-    scores = tl.where(is_held, _counts_now(counted, used, now[:, None]) * _STAMPS + used, 0)
-    owners = tl.load(held_ids + places, is_held, other=0)
+        bucket = tl.where(is_head, key.to(tl.int64) - FIRST_KEY, 0)
+        places = bucket[:, None] * BUCKET_ROWS + tl.arange(0, BUCKET_ROWS)[None, :]
+        used = tl.load(stamps + places, is_head[:, None], other=0)
+        is_held = used > tl.load(own + MAP_RULE.expired)[:, None]
+        counted = tl.load(counts + places, is_held & (counts_steps != 0)[:, None], other=0)
+        scores = tl.where(is_held, _counts_now(counted, used, now[:, None]) * _STAMPS + used, 0)
+        owners = tl.load(held_ids + places, is_held, other=0)
 
-    row = at * 0 - 1
-    last_code = at * 0
-    insertions = at * 0
-    evictions = at * 0
-    served = at * 0
-    starts_bucket = is_head
-    exists = is_head
-    while tl.max(exists.to(tl.int32)) > 0:
-        rank = tl.load(order + at, exists, other=0)
-        code = tl.load(codes + rank, exists, other=0)
-        position = tl.load(by_code + rank, exists, other=0)
-        is_newcomer = exists & (starts_bucket | (code != last_code))
-        score, worst = _worst(scores, owners, places)
-        takes = is_newcomer & (score % _STAMPS < now)
-        row = tl.where(takes, worst, tl.where(is_newcomer, -1, row))
-        scores = tl.where(
-            takes[:, None] & (places == row[:, None]), (counts_steps * _STAMPS + now)[:, None], scores
-        )
-        tl.store(held_ids + row, tl.load(ids + position, takes, other=0), takes)
-        tl.store(stamps + row, now.to(tl.int32), takes)
-        tl.store(counts + row, counts_steps.to(tl.int16), takes)
-        tl.store(tags + row, tag_of(code), takes)
-        tl.store(is_new + position, takes, takes)
-        tl.store(rows + position, row, exists & (row >= 0))
-        insertions += takes.to(tl.int64)
-        evictions += (takes & (score > 0)).to(tl.int64)
-        served += (exists & (row >= 0)).to(tl.int64)
-        last_code = code
-        starts_bucket = at < 0
-        at += 1
-        exists = exists & (tl.load(buckets + at, exists & (at < count), other=-1) == bucket)
-    tally = tallies + tile * MAP_TALLY.words
-    tl.atomic_add(tally + MAP_TALLY.misses, -served, served > 0, sem="relaxed")
-    tl.atomic_add(tally + MAP_TALLY.insertions, insertions, insertions > 0, sem="relaxed")
-    tl.atomic_add(tally + MAP_TALLY.evictions, evictions, evictions > 0, sem="relaxed")
+        row = at * 0 - 1
+        last_code = at * 0
+        insertions = tl.zeros((AT_ONCE,), tl.int32)
+        evictions = tl.zeros((AT_ONCE,), tl.int32)
+        served = tl.zeros((AT_ONCE,), tl.int32)
+        starts_bucket = is_head
+        exists = is_head
+        while tl.max(exists.to(tl.int32)) > 0:
+            rank = tl.load(order + tl.minimum(at, count - 1), exists, other=0)
+            code = tl.load(codes + rank, exists, other=0)
+            position = tl.load(by_code + rank, exists, other=0)
+            is_newcomer = exists & (starts_bucket | (code != last_code))
+            score, worst = _worst(scores, owners, places)
+            takes = is_newcomer & (score & (_STAMPS - 1) < now)
+            row = tl.where(takes, worst, tl.where(is_newcomer, -1, row))
+            scores = tl.where(
+                takes[:, None] & (places == row[:, None]), (counts_steps * _STAMPS + now)[:, None], scores
+            )
+            tl.store(held_ids + row, tl.load(ids + position, takes, other=0), takes)
+            tl.store(stamps + row, now.to(tl.int32), takes)
+            tl.store(counts + row, counts_steps.to(tl.int16), takes)
+            tl.store(tags + row, tag_of(code), takes)
+            tl.store(is_new + position, takes, takes)
+            tl.store(rows + position, row, exists & (row >= 0))
+            insertions += takes.to(tl.int32)
+            evictions += (takes & (score > 0)).to(tl.int32)
+            served += (exists & (row >= 0)).to(tl.int32)
+            last_code = code
+            starts_bucket = at < 0
+            at += 1
+            exists = exists & (at < count) & (tl.load(buckets + tl.minimum(at, count - 1)) == key)
+        tally = tallies + tile * MAP_TALLY.words
+        tl.atomic_add(tally + MAP_TALLY.misses, -served, served > 0, sem="relaxed")
+        tl.atomic_add(tally + MAP_TALLY.insertions, insertions, insertions > 0, sem="relaxed")
+        tl.atomic_add(tally + MAP_TALLY.evictions, evictions, evictions > 0, sem="relaxed")
 
 
 @helper

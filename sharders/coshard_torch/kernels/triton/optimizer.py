@@ -33,41 +33,48 @@ def step_rows(
     at: tl.tensor,
     width: tl.tensor,
     is_row: tl.tensor,
+    moves: tl.tensor,
     gradient: tl.tensor,
     first_position: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Row `i` starts at `at[i]`. Its gradient is zero past its width. `first_position` draws the rounding."""
+    """Row `i` starts at `at[i]`, and is written back as it was unless it `moves`.
+
+    The gradient is zero past the width. `first_position` draws the rounding.
+    """
     column = tl.arange(0, COLUMNS)[None, :]
     here = at[:, None] + column
-    exists = is_row[:, None] & (column < width[:, None])
+    exists = is_row[:, None] & (column < width)
     old = tl.load(weights + here, exists, other=0.0).to(tl.float32)
     gradient = tl.load(rule + RULE.scale) * gradient + tl.load(rule + RULE.l2_decay) * old
     change = gradient
     if tl.load(rule + RULE.has_momenta) != 0:
         momenta_kept = tl.load(rule + RULE.momenta_kept)
-        change = momenta_kept * tl.load(momenta + here, exists, other=0.0) + (1 - momenta_kept) * gradient
-        tl.store(momenta + here, change, exists)
+        old_momenta = tl.load(momenta + here, exists, other=0.0)
+        change = momenta_kept * old_momenta + (1 - momenta_kept) * gradient
+        tl.store(momenta + here, tl.where(moves[:, None], change, old_momenta), exists)
     kept = tl.load(rule + RULE.squares_kept)
     gain = tl.load(rule + RULE.squares_gain)
     correction = tl.load(rule + RULE.squares_correction)
     eps = tl.load(rule + RULE.eps)
     if tl.load(rule + RULE.squares_per_row) != 0:
-        mean = tl.sum(gradient * gradient, 1) / tl.maximum(width, 1).to(tl.float32)
-        of_row = kept * tl.load(squares + row, is_row, other=1.0) + gain * mean
+        mean = tl.sum(gradient * gradient, 1) / width.to(tl.float32)
+        old_of_row = tl.load(squares + row, is_row, other=1.0)
+        of_row = kept * old_of_row + gain * mean
         # All threads of a row read its one value, and only one of them writes it.
         tl.debug_barrier()
-        tl.store(squares + row, of_row, is_row)
+        tl.store(squares + row, tl.where(moves, of_row, old_of_row), is_row)
         change = change / (tl.sqrt(correction * of_row) + eps)[:, None]
     elif tl.load(rule + RULE.has_squares) != 0:
-        of_value = kept * tl.load(squares + here, exists, other=1.0) + gain * gradient * gradient
-        tl.store(squares + here, of_value, exists)
+        old_of_value = tl.load(squares + here, exists, other=1.0)
+        of_value = kept * old_of_value + gain * gradient * gradient
+        tl.store(squares + here, tl.where(moves[:, None], of_value, old_of_value), exists)
         change = change / (tl.sqrt(correction * of_value) + eps)
     new = tl.load(rule + RULE.weights_kept) * old - tl.load(rule + RULE.rate) * change
     if weights.dtype.element_ty == tl.float16:
         salt = tl.load(rule + RULE.salt).to(tl.int64)
         new = tl.where(salt >= 0, _round_at_random(new, first_position[:, None] + column, salt), new)
-    tl.store(weights + here, new.to(weights.dtype.element_ty), exists)
+    tl.store(weights + here, tl.where(moves[:, None], new, old).to(weights.dtype.element_ty), exists)
 
 
 @helper

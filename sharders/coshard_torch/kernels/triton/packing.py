@@ -6,67 +6,55 @@ from torch import Tensor
 
 from coshard.arrays import Ints
 from coshard.schedule import wire
-from coshard_torch.kernels.triton.kernels import (
-    IDS_AT_ONCE,
-    RECEIVED,
-    SENT,
-    helper,
-    kernel,
-    launch,
-    record_and_turn,
-    truth,
-    turns_for,
-)
+from coshard_torch.kernels.triton.kernels import RECEIVED, SENT, helper, kernel, truth
+from coshard_torch.kernels.triton.launching import Launcher, blocks_of, record_and_turn
 from coshard_torch.primitives.data import Bags, Records, Routed
 
 _WEIGHT_BYTES = tl.constexpr(wire.WEIGHT_BYTES)
 
 
-def pack(routed: Routed, requests: Records, message: Tensor) -> None:
+def pack(launcher: Launcher, routed: Routed, requests: Records, message: Tensor) -> None:
     batch = routed.batch
-    turns = _turns(requests)
-    is_weighted = routed.batch.weights is not None
-    weights = (batch.weights, routed.weights) if is_weighted else (message, message)
-    sources = batch.ids, routed.rows, routed.offsets, routed.lengths, *weights
-    launch(
+    is_weighted = batch.weights is not None
+    launcher.by_record(
         _pack,
-        len(requests) * turns,
-        message.device,
+        len(requests),
+        _most_blocks(launcher, requests),
         requests.tensor,
-        *sources,
+        batch.ids,
+        routed.rows,
+        routed.offsets,
+        routed.lengths,
+        *((batch.weights, routed.weights) if is_weighted else (message, message)),
         message,
-        turns,
-        is_weighted,
-        IDS_AT_ONCE,
+        WEIGHTED=is_weighted,
+        AT_ONCE=launcher.ids_at_once,
     )
 
 
-def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -> Bags:
+def unpack(launcher: Launcher, message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -> Bags:
     rows = message.new_empty(int(id_edges[-1]), dtype=torch.int64)
     weights = rows.new_empty(len(rows), dtype=torch.float32) if weighted else None
     if not len(requests):
         return Bags(rows, rows.new_zeros(1), weights, id_edges)
     offsets = rows.new_empty(int(requests.host["vectors"].sum()) + 1)
-    turns = _turns(requests)
-    targets = rows, offsets, rows if weights is None else weights
-    launch(
+    launcher.by_record(
         _unpack,
-        len(requests) * turns,
-        message.device,
+        len(requests),
+        _most_blocks(launcher, requests),
         requests.tensor,
         message,
-        *targets,
-        turns,
-        weighted,
-        IDS_AT_ONCE,
+        rows,
+        offsets,
+        rows if weights is None else weights,
+        WEIGHTED=weighted,
+        AT_ONCE=launcher.ids_at_once,
     )
     return Bags(rows, offsets, weights, id_edges)
 
 
-def _turns(requests: Records) -> int:
-    return turns_for(
-        len(requests), max(requests.host["ids"].max(), requests.host["lengths"].max()), IDS_AT_ONCE
-    )
+def _most_blocks(launcher: Launcher, requests: Records) -> int:
+    return blocks_of(max(requests.host["ids"].max(), requests.host["lengths"].max()), launcher.ids_at_once)
 
 
 @kernel
@@ -79,11 +67,12 @@ def _pack(
     weights: tl.tensor,
     sorted_weights: tl.tensor,
     message: tl.tensor,
+    first_program: tl.int64,
     turns: tl.int64,
     WEIGHTED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    number, turn = record_and_turn(turns)
+    number, turn = record_and_turn(first_program, turns)
     request = requests + number * SENT.words
     count = tl.load(request + SENT.ids)
     lengths = tl.load(request + SENT.lengths)
@@ -92,17 +81,19 @@ def _pack(
     length_bytes = tl.load(request + SENT.length_bytes)
     ids_at = message + tl.load(request + SENT.at)
     lengths_at = ids_at + count * id_bytes
+    weights_at = lengths_at + lengths * length_bytes
     for start in range(turn * AT_ONCE, count, turns * AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
-        source = tl.load(request + SENT.first_id) + each
-        exists = each < count
-        row = tl.load(tl.where(sorts, sorted_rows, ids) + source, exists, other=0)
-        _write(ids_at + each * id_bytes, id_bytes, row, exists)
-        if WEIGHTED:
-            exists = exists & truth(tl.load(request + SENT.weighted) != 0)
-            weight = tl.load(tl.where(sorts, sorted_weights, weights) + source, exists, other=0)
-            weights_at = lengths_at + lengths * length_bytes + each * _WEIGHT_BYTES
-            _write(weights_at, _WEIGHT_BYTES, weight.to(tl.int32, bitcast=True).to(tl.int64), exists)
+        row = _load_either(sorts, sorted_rows, ids, tl.load(request + SENT.first_id) + each, each < count)
+        _write(ids_at + each * id_bytes, id_bytes, row, each < count)
+    if WEIGHTED:
+        for start in range(turn * AT_ONCE, count * tl.load(request + SENT.weighted), turns * AT_ONCE):
+            each = start + tl.arange(0, AT_ONCE)
+            source = tl.load(request + SENT.first_id) + each
+            bits = _load_either(sorts, sorted_weights, weights, source, each < count).to(
+                tl.int32, bitcast=True
+            )
+            _write(weights_at + each * _WEIGHT_BYTES, _WEIGHT_BYTES, bits, each < count)
     for start in range(turn * AT_ONCE, lengths, turns * AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
         source = tl.load(request + SENT.first_length) + each
@@ -110,9 +101,8 @@ def _pack(
         if sorts:
             length = tl.load(sorted_lengths + source, exists, other=0).to(tl.int64)
         else:
-            length = tl.load(offsets + source + 1, exists, other=0) - tl.load(
-                offsets + source, exists, other=0
-            )
+            length = tl.load(offsets + source + 1, exists, other=0).to(tl.int64)
+            length -= tl.load(offsets + source, exists, other=0)
         _write(lengths_at + each * length_bytes, length_bytes, length, exists)
 
 
@@ -123,12 +113,13 @@ def _unpack(
     rows: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
+    first_program: tl.int64,
     turns: tl.int64,
     WEIGHTED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     """Each vector writes the offset at which it ends. One program adds up a request's lengths."""
-    number, turn = record_and_turn(turns)
+    number, turn = record_and_turn(first_program, turns)
     request = requests + number * RECEIVED.words
     count = tl.load(request + RECEIVED.ids)
     lengths = tl.load(request + RECEIVED.lengths)
@@ -145,11 +136,15 @@ def _unpack(
         exists = each < count
         row = tl.load(request + RECEIVED.first_row) + _read(ids_at + each * id_bytes, id_bytes, exists)
         tl.store(rows + first_id + each, row, exists)
-        tl.store(ends + each, first_id + each + 1, exists & truth(lengths == 0))
+        if lengths == 0:
+            tl.store(ends + each, first_id + each + 1, exists)
         if WEIGHTED:
-            is_sent = exists & truth(tl.load(request + RECEIVED.weighted) != 0)
-            bits = _read(lengths_at + lengths * length_bytes + each * _WEIGHT_BYTES, _WEIGHT_BYTES, is_sent)
-            weight = tl.where(is_sent, bits.to(tl.int32).to(tl.float32, bitcast=True), 1.0)
+            weight = tl.full((AT_ONCE,), 1.0, tl.float32)
+            if tl.load(request + RECEIVED.weighted) != 0:
+                bits = _read(
+                    lengths_at + lengths * length_bytes + each * _WEIGHT_BYTES, _WEIGHT_BYTES, exists
+                )
+                weight = bits.to(tl.int32).to(tl.float32, bitcast=True)
             tl.store(weights + first_id + each, weight, exists)
     end = first_id
     vectors = first_id * 0
@@ -161,6 +156,13 @@ def _unpack(
         tl.store(ends + vectors + tl.cumsum(is_kept.to(tl.int32), 0) - 1, end + tl.cumsum(length, 0), is_kept)
         end = end + tl.sum(length)
         vectors = vectors + tl.sum(is_kept.to(tl.int32))
+
+
+@helper
+def _load_either(
+    takes_first: tl.tensor, first: tl.tensor, second: tl.tensor, at: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    return tl.load(first + at, exists, other=0) if takes_first else tl.load(second + at, exists, other=0)
 
 
 @helper

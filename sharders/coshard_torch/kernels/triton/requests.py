@@ -1,47 +1,50 @@
-"""What the kernels on tables share: reading the ids that a store was asked for, and their weights."""
+"""What the kernels on tables share: the requests that a store was sent, and the places of their vectors."""
 
-import numpy as np
+from typing import NamedTuple
+
 import triton.language as tl
 from torch import Tensor
 
-from coshard_torch.kernels.triton.kernels import (
-    REPLY,
-    Tiling,
-    helper,
-    last_at_most,
-    turns_for,
-)
-from coshard_torch.primitives.data import Bags, Records, Storage
+from coshard_torch.kernels.triton.kernels import helper
+from coshard_torch.kernels.triton.launching import alignment_of
+from coshard_torch.primitives.data import Bags, Records, Storage, Vectors
 
 
-def requests_of(
-    storage: Storage, bags: Bags, replies: Records
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Without weights, the rows stand in for them, and are not read as such."""
-    own_replies = replies.tensor[storage.shape.replies.start :]
-    return (
-        storage.tiles.tensor,
-        own_replies,
-        bags.rows,
-        bags.offsets,
-        bags.rows if bags.weights is None else bags.weights,
-    )
+class Requests(NamedTuple):
+    """A store's replies, and its ids among the rank's. `ALIGNED` divides the place of every vector."""
+
+    replies: Tensor
+    vectors: range
+    ids: range
+    ALIGNED: int
+
+    @classmethod
+    def of(cls, storage: Storage, bags: Bags, replies: Records) -> "Requests":
+        span = storage.shape.replies
+        own = replies.host[span.start : span.stop]
+        return cls(
+            replies.tensor[span.start : span.stop],
+            range(own["first_vector"][0], own["first_vector"][-1] + own["vectors"][-1]),
+            range(bags.id_edges[span.start], bags.id_edges[span.stop]),
+            replies.derived((Requests, span), lambda: alignment_of(own["at"], own["stride"])),
+        )
 
 
-def tiling_of(storage: Storage, replies: Records, whole_rows: bool) -> Tiling:
+def row_alignment(storage: Storage) -> int:
+    """What divides the place and the width of each of the store's rows."""
     tiles = storage.tiles.host
-    found = replies.host
-    return replies.derived(
-        (storage.shape, whole_rows),
-        lambda: Tiling.of(
-            tiles["width"], tiles["origin"], found["at"], found["stride"], whole_rows=whole_rows
-        ),
-    )
+    return storage.tiles.derived(row_alignment, lambda: alignment_of(tiles["width"], tiles["origin"]))
 
 
-def turns_at_ids(storage: Storage, bags: Bags, at_once: int) -> int:
-    span = storage.shape.replies
-    return turns_for(len(span), np.diff(bags.id_edges[span.start : span.stop + 1]).max(), at_once)
+def weights_of(bags: Bags) -> Tensor:
+    """Without weights, the rows stand in for them, and are not read as such."""
+    return bags.rows if bags.weights is None else bags.weights
+
+
+def buffers_of(vectors: Vectors) -> Vectors:
+    """An empty buffer has no address, so the other stands in for it."""
+    arena, output = vectors
+    return Vectors(arena if len(arena) else output, output if len(output) else arena)
 
 
 @helper
@@ -51,17 +54,3 @@ def times_weights(
     if WEIGHTED:
         values = values * tl.load(weights, exists, other=0.0)[:, None]
     return values
-
-
-@helper
-def ids_of(reply: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    edges = offsets + tl.load(reply + REPLY.first_vector)
-    return tl.load(edges), tl.load(edges + tl.load(reply + REPLY.vectors))
-
-
-@helper
-def gradient_at(reply: tl.tensor, offsets: tl.tensor, position: tl.tensor) -> tl.tensor:
-    vector = last_at_most(
-        offsets, tl.load(reply + REPLY.first_vector), tl.load(reply + REPLY.vectors), position
-    )
-    return tl.load(reply + REPLY.at) + vector * tl.load(reply + REPLY.stride)

@@ -1,57 +1,62 @@
-"""Checks and times Coshard on this hardware: `python -m coshard_torch.selftest`, alone or under torchrun.
+"""Checks and measures Coshard on this hardware: `python -m coshard_torch.selftest`, alone or under torchrun.
 
 It needs neither TorchRec nor fbgemm.
 """
 
 import platform
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from typer import Option
 
 from coshard.cli.console import say
 from coshard.errors import CoshardError
 from coshard.files.text import printable, require_writable, write_text
 from coshard.limits import MAX_DYNAMIC_ROWS
-from coshard.placement.layout import Layout, Region
+from coshard.placement.layout import ExchangeName, Layout, Region
 from coshard.placement.mesh import Mesh, Shard
 from coshard.workload.dynamic import DynamicUse
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.checks import COLLECTIVE_CHECKS
+from coshard_torch.comm.devices import detect_device
 from coshard_torch.comm.group import Group
 from coshard_torch.comm.job import DEFAULT_TIMEOUT_SECONDS
 from coshard_torch.commands import job
+from coshard_torch.commands.calibration import PROBING_SECONDS, calibrated, fit_summary
 from coshard_torch.diagnostics.real_ids import misrouted
-from coshard_torch.diagnostics.samples import large_case, small_cases
-from coshard_torch.diagnostics.timing import copy_bandwidth, median_ms, time_calls
-from coshard_torch.diagnostics.trial import PRIMITIVES, Call, first_difference, first_line, run_trial
+from coshard_torch.diagnostics.samples import cases_past_limits, scale_for, small_cases
+from coshard_torch.diagnostics.speeds import timings
+from coshard_torch.diagnostics.trial import first_difference, first_line
+from coshard_torch.diagnostics.whole_step import training_fault
 from coshard_torch.kernels.choice import backend_for
 from coshard_torch.primitives.backend import REFERENCE, Backend
 
 __all__: list[str] = []
 
 _PACKAGES = ("coshard", "torch", "torch_npu", "triton", "triton-ascend", "numba", "torchrec", "fbgemm-gpu")
-# An accelerator needs this much more work than a CPU core before its fixed costs fade.
-_ACCELERATOR_SCALE = 16
-_REPEATS = 3
+# Tuning stops this long before the time is up.
+_SECONDS_FOR_CALIBRATING = 120
 
 
 def selftest(
     output: Annotated[Path, Option("--output", "-o", help="The report to write.")] = Path(
         "coshard-selftest.txt"
     ),
-    timing: Annotated[bool, Option(help="Also time the back ends against each other.")] = True,
+    timing: Annotated[bool, Option(help="Also time the kernels, and calibrate.")] = True,
+    seconds: Annotated[float, Option(min=0, help="When to cut tuning and calibration short.")] = 400,
     device: job.DeviceName = None,
     timeout: job.Timeout = DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
     """Check each primitive and collective on the device, and write a report. Exits 1 if a check fails."""
+    started = time.monotonic()
+    device = device or detect_device()
     with job.joined(device, timeout) as group:
         together(group, lambda: require_writable(output) if group.rank == 0 else None)
         backends = list(dict.fromkeys([backend_for(group.device, "auto"), REFERENCE]))
@@ -67,9 +72,13 @@ def selftest(
             failed += bool(faults)
             if group.rank == 0:
                 say(lines[-1])
+        verdict = ["", f"{failed} checks failed." if failed else "All checks passed."]
         if timing and not failed:
-            lines += ["", *_timings(backends, group.device)]
-        lines += ["", f"{failed} checks failed." if failed else "All checks passed."]
+            if group.rank == 0:
+                # The checks' results are kept, whatever becomes of the measurements.
+                write_text(output, "\n".join(lines + verdict) + "\n")
+            lines += ["", *_measurements(group, backends, device, started + seconds)]
+        lines += ["", f"This took {time.monotonic() - started:.0f} s.", *verdict[1:]]
         if group.rank == 0:
             write_text(output, "\n".join(lines) + "\n")
             print(*map(printable, lines), f"wrote {output}", sep="\n", flush=True)
@@ -94,7 +103,7 @@ def _machine(group: Group) -> Iterator[str]:
 def _checks(group: Group, backends: list[Backend]) -> Iterator[tuple[str, Callable[[], str | None]]]:
     """Each check says what is wrong, or nothing."""
     for backend in backends:
-        for name, case in small_cases().items():
+        for name, case in (small_cases() | cases_past_limits(scale_for(group.device))).items():
             yield (
                 f"{backend.name}: every primitive on {name}",
                 partial(first_difference, case, backend, group.device),
@@ -102,6 +111,8 @@ def _checks(group: Group, backends: list[Backend]) -> Iterator[tuple[str, Callab
         yield f"{backend.name}: routing ids of up to 2^40", partial(_large_ids, backend, group.device)
     for name, is_right in COLLECTIVE_CHECKS.items():
         yield f"collective: {name}", partial(_collective, is_right, group)
+    for exchange in get_args(ExchangeName):
+        yield f"whole steps, {exchange} exchange", partial(training_fault, group, backends[0], exchange)
 
 
 def _collective(is_right: Callable[[Group], bool], group: Group) -> str | None:
@@ -127,33 +138,13 @@ def _large_ids(backend: Backend, device: torch.device) -> str | None:
     return None
 
 
-def _timings(backends: list[Backend], device: torch.device) -> Iterator[str]:
-    scale = 1 if device.type == "cpu" else _ACCELERATOR_SCALE
-    case = large_case(scale)
-    bandwidth = copy_bandwidth(device)
-    yield f"One step of {len(case.batch.ids):,} ids of width 128. A copy moves {bandwidth / 1e6:,.0f} GB/s."
-    yield "Below are the median ms, and the bytes that must be moved in that time as a share of the copy's."
-    yield f"{'':14}" + "".join(f"{backend.name:>18}" for backend in backends)
-    columns = []
-    peer_ms = 0.0
-    for backend in backends:
-        calls = run_trial(case, backend, device, keeps_results=False)
-        columns.append(time_calls(calls, device, _REPEATS))
-        peer_ms = _embedding_bag_ms(calls, device)
-    for name in PRIMITIVES:
-        timed = (column[name] for column in columns)
-        yield f"{name:14}" + "".join(f"{ms:12.3f} {size / ms / bandwidth:5.2f}" for ms, size in timed)
-    yield f"The same lookup by torch's embedding_bag, into a matrix of its own, takes {peer_ms:.3f} ms."
-
-
-def _embedding_bag_ms(calls: list[Call], device: torch.device) -> float:
-    storage, bags, *_ = next(call for call in calls if call.name == "look_up").arguments
-    matrix = storage.weights.view(storage.shape.rows, -1)
-    return median_ms(
-        lambda: F.embedding_bag(bags.rows, matrix, bags.offsets, mode="sum", include_last_offset=True),
-        device,
-        _REPEATS,
-    )
+def _measurements(group: Group, backends: list[Backend], device: str, deadline: float) -> Iterator[str]:
+    yield from timings(backends, group.device, deadline - _SECONDS_FOR_CALIBRATING)
+    left = group.broadcast_data(deadline - time.monotonic())
+    if topology := calibrated(group, device, "calibrated", min(left, PROBING_SECONDS)):
+        yield ""
+        yield f"Calibration: {fit_summary(topology)}. The lines below are a topology file."
+        yield from topology.to_json().splitlines()
 
 
 if __name__ == "__main__":

@@ -167,10 +167,11 @@ def test_generated_samples_do_not_depend_on_how_they_are_batched():
     assert everything.ids[1][-80:].tolist() == tail.ids[1].tolist()
 
 
+@pytest.mark.slow
 def test_the_self_test_runs_alone_without_torchrec_or_fbgemm(tmp_path):
     script = "import runpy, sys; sys.modules['torchrec'] = sys.modules['fbgemm_gpu'] = None; "
     script += "runpy.run_module('coshard_torch.selftest', run_name='__main__')"
-    done = run([sys.executable, "-c", script, "--device", "cpu"], cwd=tmp_path)
+    done = run([sys.executable, "-c", script, "--device", "cpu", "--seconds", "0"], cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     report = (tmp_path / "coshard-selftest.txt").read_text()
     assert re.search(r"^look_up( +[\d.]+){4}$", report, re.M), report

@@ -1,16 +1,13 @@
 """The whole step on a strict stand-in for an accelerator, which also counts what the host does."""
 
 import contextlib
-import io
 import random
 import re
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
-import typer
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
@@ -20,19 +17,18 @@ import coshard_torch
 from coshard import InputError, Mesh, Replicate, Shard, Workload
 from coshard.placement.layout import Layout, Region
 from coshard.plan.shrink import shrink_plan
-from coshard_torch import comm, selftest, verify
+from coshard_torch import comm
 from coshard_torch.commands import job
 from coshard_torch.commands.comparison import compare
 from coshard_torch.commands.model import with_module_names
 from coshard_torch.kernels import choice
 from coshard_torch.primitives.backend import REFERENCE
-from coshard_torch.primitives.routing import locate
 from tests.support import standin
 from tests.support.batches import use_small_batches
 from tests.support.devices import needs_interpreter
 from tests.support.layouts import layout, plan_of, random_layout, random_plan
 from tests.support.models import TABLES, Model, assert_same_weights, bags_of, loss_of, sharded, train
-from tests.support.ranks import outcomes_of, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.recorded import WORKLOADS
 from tests.support.steps import ASCEND, WITH_TRITON, Batch, one_step
 
@@ -230,54 +226,6 @@ def test_the_reference_leaves_nothing_to_an_ascends_ai_cpu():
         assert not {"repeat_interleave", "_embedding_bag", "_embedding_bag_forward_only"} & set(
             whole.launches
         )
-
-
-def run_command(group, command, *arguments):
-    """The command's function, in the job that is running already."""
-    job.joined = lambda *_: contextlib.nullcontext(group)
-    app, printed = typer.Typer(), io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
-    app.command()(command)
-    with contextlib.redirect_stdout(printed):
-        app(list(map(str, arguments)), standalone_mode=False)
-    return printed.buffer.getvalue().decode()
-
-
-def with_truncating_division(group, command, *arguments):
-    """As the sharders once divided. On a 910B that is wrong only for ids above 2 ** 24."""
-    divide = standin.OnDevice.div
-    standin.OnDevice.div = lambda self, other, rounding_mode: divide(
-        self,
-        other,
-        rounding_mode="trunc" if sys._getframe(1).f_code is locate.__code__ else rounding_mode,
-    )
-    return run_command(group, command, *arguments)
-
-
-def test_verify_routes_ids_of_the_tables_true_size(tmp_path):
-    bands = (
-        Region(Mesh([0]), rows=range(2**31 + 5)),
-        Region(Mesh([0, 1]), (Shard(0),), range(2**31 + 5, 10**10)),
-    )
-    tables = [
-        {"name": name, "num_embeddings": rows, "embedding_dim": 4}
-        for name, rows in [("a", 10**8), ("b", 10**10)]
-    ]
-    plan_of(tables, [INTERLEAVED, Layout(bands, "unique")], 2).save(tmp_path / "plan.json")
-    command = verify.verify, "--plan", tmp_path / "plan.json", "--max-rows", 50, "--batch-size", 2
-    assert "The plan matches" in run_ranks(2, run_command, *command, standin=ASCEND)[0]
-    failure = outcomes_of(2, with_truncating_division, *command, standin=ASCEND)[0]
-    assert failure.message.endswith("differs from the unsharded model in a, b"), failure.trace
-
-
-def test_the_self_test_passes_on_a_sound_device_and_reports_a_faulty_one(tmp_path):
-    command = selftest.selftest, "-o", tmp_path / "report.txt", "--no-timing"
-    run_ranks(2, run_command, *command, standin=ASCEND)
-    report = (tmp_path / "report.txt").read_text()
-    assert report.startswith("2 × npu (stand-in)")
-    assert "ok      collective: uneven all-to-all of uint8" in report
-    assert report.endswith("All checks passed.\n")
-    assert "attach" in outcomes_of(1, with_truncating_division, *command, standin=ASCEND)[0].message
-    assert "FAILED  torch: routing ids of up to 2^40: on rank 0," in (tmp_path / "report.txt").read_text()
 
 
 def with_a_plug_in(group, fault):

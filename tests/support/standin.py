@@ -42,15 +42,20 @@ _NO_LAUNCH = {
 }
 _TAKE_HOST_TENSORS = {"copy_", "index", "index_put_", "index_put"}
 _MOST_REPEATED = 2**22
+_MOST_PROGRAMS = 2**16 - 1
 
 
 @dataclass(eq=False)
 class Usage:
-    """By operator. `on_ai_cpu` are those that a 910B leaves to its slow general-purpose cores."""
+    """By operator. `on_ai_cpu` are those that a 910B leaves to its slow general-purpose cores.
+
+    `sorted` has the number of keys in each sort.
+    """
 
     launches: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)
     on_ai_cpu: Counter = field(default_factory=Counter)
+    sorted: list = field(default_factory=list)
     uploads: int = 0
     largest_allocation: int = 0
 
@@ -91,6 +96,16 @@ def counting():
         yield usage
     finally:
         _state.meters.remove(usage)
+
+
+@contextlib.contextmanager
+def uncounted():
+    meters = _state.meters
+    _state.meters = []
+    try:
+        yield
+    finally:
+        _state.meters = meters
 
 
 def start_stepping():
@@ -220,6 +235,8 @@ def _count(operator, name, args, kwargs, ends_on_device, on_host):
             _note("waits", "upload from pageable memory")
     elif operator.namespace != "c10d":
         _note("launches", name)
+        for usage in _state.meters if name == "sort" else ():
+            usage.sorted.append(args[0].numel())
         has_mask = name.startswith("index") and any(
             getattr(t, "dtype", None) == torch.bool for t in tree_leaves(args[1:2])
         )
@@ -294,6 +311,9 @@ class _DeviceModule(_DummyBackendModule):
     def get_device_properties(self, device):
         return types.SimpleNamespace(total_memory=2**36)
 
+    def mem_get_info(self):
+        return 2**36, 2**36
+
     def current_stream(self, device=None):
         return _state.stream
 
@@ -325,6 +345,8 @@ def _run_triton_on_it():
         _enqueue(function.__name__, [each for each in arguments if isinstance(each, OnDevice)])
         if any(type(each) is torch.Tensor for each in arguments):
             raise ValueError(f"{function.__name__} was given a cpu tensor")
+        if _state.is_ascend and options["grid"][0] > _MOST_PROGRAMS:
+            raise RuntimeError("grid should be less than 65536")
         _note("launches", f"triton {function.__name__}")
         return interpret(function, *map(_unwrapped, arguments), **options)
 

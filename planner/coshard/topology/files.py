@@ -68,9 +68,12 @@ class TopologyFile(Model):
         host = Topology(size, device or self.compute_device, **arguments)
         return resolve(Cluster([host] * (hosts or self.hosts), pod_size=self.pod_size), self.hardware)
 
-    def save(self, path: StrPath) -> None:
+    def to_json(self) -> str:
         data = {"version": self.format_version, "world_size": self.world_size, **self.to_data()}
-        write_text(path, format_json(data, depth=3) + "\n")
+        return format_json(data, depth=3) + "\n"
+
+    def save(self, path: StrPath) -> None:
+        write_text(path, self.to_json())
 
 
 @cache

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from coshard.errors import InputError
+from coshard.schedule.stores import WidthGroup, width_group
 from coshard.workload.dynamic import DynamicUse
 from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
@@ -33,11 +34,10 @@ def checked_backend(
         return backend
     faults = []
     if backend is not REFERENCE:
-        widths = sorted({table.embedding_dim for table in tables})
         kinds = dict.fromkeys(
             (_kind_of(table), spec.name) for table, spec in zip(tables, optimizers, strict=True)
         )
-        faults = [_fault(backend, device, kind, name, (widths[0], widths[-1])) for kind, name in kinds]
+        faults = [_fault(backend, device, *kind, widths) for kind in kinds for widths in _extremes(tables)]
     reports = group.all_gather_data([backend.name, next(filter(None, faults), None)])
     for rank, (name, fault) in enumerate(reports):
         if fault or name != backend.name:
@@ -52,6 +52,14 @@ def checked_backend(
             )
             return REFERENCE
     return backend
+
+
+def _extremes(tables: Sequence[Table]) -> list[tuple[int, int]]:
+    """The narrowest and the widest of each group of widths, which decide how kernels are compiled."""
+    groups: dict[WidthGroup, list[int]] = {}
+    for table in tables:
+        groups.setdefault(width_group(table.embedding_dim, None), []).append(table.embedding_dim)
+    return [(min(widths), max(widths)) for widths in groups.values()]
 
 
 def _kind_of(table: Table) -> Table:

@@ -98,12 +98,18 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
     setup = Setup(layouts, local_world_size=1, settings=settings, backend=recording)
     engine = Engine(case.tables, optimizers, setup, Transport(Alone(device), device))
     stores = [store for store in engine.table_store.stores if isinstance(store, FlatStore)]
-    # Results that are compared must start from the same numbers on every device.
-    source = _CPU if keeps_results else device
-    random: dict[str, Any] = {"dtype": torch.float32, "device": source}
-    random["generator"] = torch.Generator().manual_seed(0) if source == _CPU else torch.Generator(source)
+    generator = torch.Generator().manual_seed(0)
+
+    def filled(values: Tensor) -> Tensor:
+        # Times do not depend on the values, and a CPU would take long to draw them for a large case.
+        if not keeps_results:
+            return values.fill_(0.01)
+        return values.copy_(
+            torch.rand(len(values), dtype=torch.float32, generator=generator, device=_CPU) - 0.5
+        )
+
     for store in stores:
-        store.storage.weights.copy_(torch.rand(store.shape.values, **random) - 0.5)
+        filled(store.storage.weights)
         store.start_marks(device)
         if store.id_maps:
             _crowd(store.id_maps.id_map, store.shape)
@@ -114,7 +120,7 @@ def run_trial(case: Case, backend: Backend, device: torch.device, keeps_results:
         engine.table_store.resolve(_half_of(received.bags), inserting=frozenset(engine.table_store.dynamic))
         engine.table_store.count_step(frozenset())
     exchange = engine.look_up(received, Training(gradient_scale=0.5))
-    exchange.start_backward((torch.rand(exchange.finish_forward().numel(), **random) - 0.5).to(device))
+    exchange.start_backward(filled(torch.empty_like(exchange.finish_forward().view(-1))))
     exchange.finish_backward()
     # One rank has no replicas, so their two primitives are given the same gradients by hand.
     gradients: Vectors = next(call for call in calls if call.name == "update").arguments[3]

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torchrec.distributed import TrainPipelineSparseDist
 
+import coshard_torch
 from coshard import Shard
+from coshard_torch.tables import id_maps
 from tests.support.devices import needs_interpreter
 from tests.support.dynamic import SAMPLES, Tables, raw_bags, train_on_raw_ids, whole_state
 from tests.support.layouts import layout, plan_of
@@ -52,6 +54,17 @@ def test_a_step_has_four_collectives_and_sends_what_is_predicted():
     assert [collectives for _, collectives in found] == [4] * len(plans)
     assert found[0][0].tolist() == plans[0].traffic().tolist()
     assert [sent.sum() for sent, _ in found] == pytest.approx([p.traffic().sum() for p in plans], rel=0.05)
+
+
+def statistics_with_a_tally_of(group, most):
+    id_maps._MOST_IN_TALLY = most
+    model = Tables("sum", 64).sharded(LAYOUTS[:3], group)
+    train_on_raw_ids(model, group, range(4))
+    return coshard_torch.dynamic_stats(model)
+
+
+def test_a_tally_is_emptied_before_it_overflows_and_loses_nothing():
+    assert run_ranks(2, statistics_with_a_tally_of, 1) == run_ranks(2, statistics_with_a_tally_of, 2**31 - 1)
 
 
 class WithLoss(Tables):

@@ -11,6 +11,7 @@ from coshard.placement.layout import Layout, Region
 from coshard.schedule.routing import build_routing
 from coshard_torch.comm.alone import Alone
 from coshard_torch.diagnostics.trial import OnOneRank
+from coshard_torch.kernels.choice import backend_for
 from coshard_torch.kernels.numba import NUMBA
 from coshard_torch.primitives.data import Batch
 from coshard_torch.step.autograd import PendingOutput
@@ -20,6 +21,7 @@ from coshard_torch.step.vectors import Training
 from coshard_torch.tables import choice
 from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.transport.transport import Transport
+from tests.support.devices import needs_interpreter
 from tests.support.layouts import layout
 
 Fused = pytest.importorskip(
@@ -36,13 +38,13 @@ def tables_of(widths, **fields):
     return Workload(batch_size=1, tables=[each | fields for each in described]).tables
 
 
-def trained(kernel, tables, layouts, optimizer, bags, frozen=frozenset()):
+def trained(kernel, tables, layouts, optimizer, bags, frozen=frozenset(), backend=NUMBA):
     """The outputs of three steps, and then every matrix."""
     torch.manual_seed(0)
     layouts = [OnOneRank(each.regions, each.exchange) for each in layouts]
     optimizers = [OptimizerSpec(optimizer, 0.1, 1e-3)] * len(tables)
     engine = Engine(
-        tables, optimizers, Setup(layouts, 1, Settings(kernel), NUMBA), Transport(Alone(CPU), CPU)
+        tables, optimizers, Setup(layouts, 1, Settings(kernel), backend), Transport(Alone(CPU), CPU)
     )
     stores = engine.table_store.stores
     matrices = [store.matrices(stack) for store in stores for stack in store.shape.stacks]
@@ -87,6 +89,14 @@ def test_any_widths_exchanges_and_batches_take_one_call_a_step(seed, calls):
     torch.testing.assert_close(trained("fbgemm", *given), trained("numba", *given), atol=1e-5, rtol=0)
     # With a frozen table, the update looks the others up again by themselves.
     assert len(calls) == 3 * (1 + len(frozen))
+
+
+@pytest.mark.parametrize("beside", [pytest.param("triton", marks=needs_interpreter), "torch"])
+def test_any_back_end_moves_its_vectors(beside):
+    layouts = [layout([0]), layout([0, 1], Shard(0), exchange="unique"), layout([0])]
+    given = (tables_of([8, 8, 20]), layouts, "adagrad", [4, 4, 4])
+    found = trained("fbgemm", *given, backend=backend_for(CPU, beside))
+    torch.testing.assert_close(found, trained("numba", *given), atol=1e-5, rtol=0)
 
 
 def test_replies_that_answer_every_bag_need_no_padding(calls):

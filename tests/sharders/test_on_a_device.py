@@ -1,9 +1,11 @@
 """The whole step on a strict stand-in for an accelerator, which also counts what the host does."""
 
 import contextlib
+import itertools
 import random
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ import coshard_torch
 from coshard import InputError, Mesh, Replicate, Shard, Workload
 from coshard.placement.layout import Layout, Region
 from coshard.plan.shrink import shrink_plan
+from coshard.schedule.sort_room import SortRoom
 from coshard_torch import comm
 from coshard_torch.commands import job
 from coshard_torch.commands.comparison import compare
@@ -112,6 +115,20 @@ def pipelined_on_streams(group, kernel, kind):
 )
 def test_a_pipeline_orders_and_records_its_streams(kernel, kind):
     run_ranks(2, pipelined_on_streams, kernel, kind, standin={"triton": kernel == "triton"})
+
+
+def pipelined_without_room(group, kernel):
+    """Only rank 1 guesses wrongly, and it does so for every batch."""
+    guesses = itertools.cycle([1, 10**6] if group.rank else [10**6])
+    with mock.patch.object(SortRoom, "guess", side_effect=lambda _: next(guesses)) as guess:
+        pipelined_on_streams(group, kernel, TrainPipelineSparseDist)
+    return guess.call_count
+
+
+@pytest.mark.parametrize("kernel", [pytest.param("triton", marks=needs_interpreter), "torch"])
+def test_all_ranks_route_a_batch_again_if_one_had_no_room_for_it(kernel):
+    counts = run_ranks(2, pipelined_without_room, kernel, standin={"triton": kernel == "triton"})
+    assert counts[0] == counts[1] >= 2 * 3
 
 
 def reshard_save_and_resume(group, folder):

@@ -335,7 +335,7 @@ def _pinned(tensor):
     return copy
 
 
-def _run_triton_on_it():
+def _run_triton_on_it(interprets):
     """A kernel is one launch. Its interpreter gets the CPU tensors."""
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -348,13 +348,17 @@ def _run_triton_on_it():
         if _state.is_ascend and options["grid"][0] > _MOST_PROGRAMS:
             raise RuntimeError("grid should be less than 65536")
         _note("launches", f"triton {function.__name__}")
-        return interpret(function, *map(_unwrapped, arguments), **options)
+        if interprets:
+            interpret(function, *map(_unwrapped, arguments), **options)
 
     InterpretedFunction.run = run
 
 
-def install(ascend=False, triton=False):
-    """Call it before the process group is made. Without `triton`, that package is hidden."""
+def install(ascend=False, triton=False, interprets=True):
+    """Call it before the process group is made. Without `triton`, that package is hidden.
+
+    Unless it `interprets` them, Triton's kernels are only counted.
+    """
     _setup_privateuseone_for_python_backend(rename=NAME, backend_module=_DeviceModule())
     _state.stream, _state.is_ascend = Stream(), ascend
     _state.library = library = torch.library.Library("aten", "IMPL")
@@ -379,7 +383,7 @@ def install(ascend=False, triton=False):
     plug_in = sys.modules["torch_npu"] = types.ModuleType("torch_npu")
     plug_in.npu, plug_in.__spec__ = torch.npu, importlib.machinery.ModuleSpec("torch_npu", None)
     if triton:
-        _run_triton_on_it()
+        _run_triton_on_it(interprets)
     else:
         sys.modules["triton"] = None
     if wrapper := getattr(

@@ -31,7 +31,8 @@ def features_by_stack(stacks: Sequence[Stack]) -> list[int]:
 class BatchMatrix(NamedTuple):
     """Each stack has its `vectors` among the rank's, and then its `padding`.
 
-    The `assemblies` have their blocks in the matrix, and their pieces in the arena and in the output.
+    The `assemblies` have their blocks in the matrix, and their pieces in the arena and in the output. They
+    take the first `height` scales, if they are given any.
     """
 
     height: int
@@ -80,4 +81,5 @@ def _assembly(replies: RecordArray, first_bags: Ints, height: int, widths: Ints)
         terms_at=(first - feature * height) * widths.sum() + starts_of(widths)[feature],
     )
     assembly.blocks["stride"] = widths.sum()
+    assembly.pieces["first_scale"] = 0
     return assembly

@@ -125,7 +125,7 @@ PIECE = _record(
     "overlaps",  # other pieces add to some of the same values
     "first_block",
     "blocks",
-    "first_scale",  # row r is multiplied by scales[first_scale + r], unless this is -1
+    "first_scale",  # row r is multiplied by scales[first_scale + r], unless this is -1 or there are none
     "gathers",  # each id names its vector, and block k is part k's; the remaining fields serve only this
     "pools",  # row r is the sum over bag first_bag + r, where otherwise it is for the id first_id + r
     "merges_repeats",  # ids share vectors, and their weights are still to be applied

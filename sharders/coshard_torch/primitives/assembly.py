@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,17 @@ from coshard.arrays import Ints, starts_of
 from coshard.schedule.records import RecordArray
 from coshard_torch.primitives.data import DeviceAssembly, Routed
 from coshard_torch.primitives.indexing import Rows, Runs, add_rows, dot_products, groups, owners
+
+
+class MovesPieces(Protocol):
+    def __call__(
+        self,
+        arena: Tensor,
+        output: Tensor,
+        pieces: DeviceAssembly,
+        routed: Routed | None = None,
+        scales: Tensor | None = None,
+    ) -> None: ...
 
 
 def assemble(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
@@ -11,7 +10,6 @@ from coshard_torch.primitives import assembly, first_values, id_map, packing, ro
 from coshard_torch.primitives.data import (
     Bags,
     Batch,
-    DeviceAssembly,
     FirstValues,
     IdMap,
     Lanes,
@@ -22,17 +20,6 @@ from coshard_torch.primitives.data import (
     UpdateRule,
     Vectors,
 )
-
-
-class MovesPieces(Protocol):
-    def __call__(
-        self,
-        arena: Tensor,
-        output: Tensor,
-        pieces: DeviceAssembly,
-        routed: Routed | None = None,
-        scales: Tensor | None = None,
-    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -46,8 +33,8 @@ class Backend:
     resolve: Callable[[IdMap, Records, Tensor, Tensor], Resolved] = id_map.resolve
     renew: Callable[[Storage, FirstValues, Records, Tensor, Resolved], None] = first_values.renew
     look_up: Callable[[Storage, Bags, Records, Vectors], None] = tables.look_up
-    assemble: MovesPieces = assembly.assemble
-    scatter: MovesPieces = assembly.scatter
+    assemble: assembly.MovesPieces = assembly.assemble
+    scatter: assembly.MovesPieces = assembly.scatter
     update: Callable[[Storage, Bags, Records, Vectors, UpdateRule], None] = tables.update
     sum_gradients: Callable[[Storage, Bags, Records, Vectors, Tensor], None] = tables.sum_gradients
     apply: Callable[[Storage, Tensor, Tensor, UpdateRule], None] = tables.apply

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,9 +10,8 @@ from torch import Tensor
 from coshard.schedule.batch_matrix import BatchMatrix
 from coshard.schedule.stores import Stack
 from coshard.schedule.vector_layout import Assembly
+from coshard_torch.primitives.assembly import MovesPieces
 from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
-
-Mover = Callable[[Tensor, Tensor, DeviceAssembly], None]
 
 
 class Places(NamedTuple):
@@ -25,15 +23,16 @@ class Places(NamedTuple):
     def of(cls, assemblies: tuple[Assembly, Assembly], device: torch.device) -> Places:
         return cls(tuple(DeviceAssembly.of(each, device) for each in assemblies))
 
-    def place(self, matrix: Tensor, vectors: Vectors, assemble: Mover) -> None:
+    def place(self, matrix: Tensor, vectors: Vectors, assemble: MovesPieces) -> None:
         for buffer, pieces in zip(vectors, self.pieces, strict=True):
             if len(pieces.pieces):
                 assemble(matrix.view(-1), buffer, pieces)
 
-    def collect(self, matrix: Tensor, gradients: Vectors, scatter: Mover) -> None:
+    def collect(self, matrix: Tensor, gradients: Vectors, scatter: MovesPieces, scale: float = 1.0) -> None:
+        scales = None if scale == 1 else matrix.new_full((len(matrix),), scale)
         for buffer, pieces in zip(gradients, self.pieces, strict=True):
             if len(pieces.pieces):
-                scatter(matrix.view(-1), buffer, pieces)
+                scatter(matrix.view(-1), buffer, pieces, None, scales)
 
 
 class Staging(NamedTuple):
@@ -62,10 +61,10 @@ class Staging(NamedTuple):
             None if bags.weights is None else bags.weights[first:stop],
         )
 
-    def place(self, sums: Tensor, vectors: Vectors, assemble: Mover) -> None:
+    def place(self, sums: Tensor, vectors: Vectors, assemble: MovesPieces) -> None:
         self.places.place(sums, vectors, assemble)
 
-    def collect(self, gradients: Vectors, scatter: Mover) -> Tensor:
+    def collect(self, gradients: Vectors, scatter: MovesPieces) -> Tensor:
         matrix = gradients.arena.new_empty(len(self.vectors), self.stack.width)
         self.places.collect(matrix, gradients, scatter)
         return matrix

@@ -77,8 +77,8 @@ class FbgemmStore(Store):
             edge = self._edge(self._forward(matrix, bags, step))
         if edge:
             gradient = gradients.arena.new_empty(matrix.height, matrix.width)
-            places.collect(gradient, gradients, self._backend.scatter)
-            torch.autograd.backward([edge], [gradient if step.scale == 1 else gradient.mul_(step.scale)])
+            places.collect(gradient, gradients, self._backend.scatter, step.scale)
+            torch.autograd.backward([edge], [gradient])
 
     def release(self) -> None:
         super().release()

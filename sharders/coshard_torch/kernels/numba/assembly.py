@@ -199,7 +199,7 @@ def _ids_of(offsets: Array, piece: Record, row: int) -> range:
 
 @helper
 def _scale(scales: Array, piece: Record, row: int) -> np.float32:
-    return scales[piece.first_scale + row] if piece.first_scale >= 0 else np.float32(1)
+    return scales[piece.first_scale + row] if piece.first_scale >= 0 and len(scales) else np.float32(1)
 
 
 @helper

@@ -89,6 +89,7 @@ def _run(
         arena,
         output,
         output if scales is None else scales,
+        int(scales is not None),
         pieces.pieces.tensor,
         pieces.blocks.tensor,
         *entries,
@@ -111,6 +112,7 @@ def _move(
     arena: tl.tensor,
     output: tl.tensor,
     scales: tl.tensor,
+    has_scales: tl.int64,
     pieces: tl.tensor,
     blocks: tl.tensor,
     offsets: tl.tensor,
@@ -141,6 +143,7 @@ def _move(
                 arena,
                 output,
                 scales,
+                tl.where(has_scales != 0, tl.load(piece + PIECE.first_scale), -1),
                 piece,
                 blocks + tl.load(piece + PIECE.first_block) * BLOCK.words,
                 offsets,
@@ -166,6 +169,7 @@ def _move_piece(
     arena: tl.tensor,
     output: tl.tensor,
     scales: tl.tensor,
+    first_scale: tl.tensor,
     piece: tl.tensor,
     blocks: tl.tensor,
     offsets: tl.tensor,
@@ -187,7 +191,6 @@ def _move_piece(
     """A row has one term for each block or, if the piece gathers, for each of its ids."""
     width = aligned(tl.load(piece + PIECE.width), ARENA_ALIGNED)
     height = tl.load(piece + PIECE.height)
-    first_scale = tl.load(piece + PIECE.first_scale)
     gathers = tl.load(piece + PIECE.gathers)
     for first_row in range(turn * ROWS, height, turns * ROWS):
         row = first_row + tl.arange(0, ROWS)

@@ -102,14 +102,14 @@ def results_of(calls):
     return [call.results for call in calls]
 
 
-def results_in_either_order(case, monkeypatch):
+def results_in_either_order(case, backend, monkeypatch):
     """Of a step whose programs run first to last, and of one in which they run last to first."""
-    forward = run_trial(case, TRITON, CPU)
+    forward = run_trial(case, backend, CPU)
     place = InterpreterBuilder.set_grid_idx
     monkeypatch.setattr(
         InterpreterBuilder, "set_grid_idx", lambda self, x, y, z: place(self, self.grid_dim[0] - 1 - x, y, z)
     )
-    return results_of(forward), results_of(run_trial(case, TRITON, CPU))
+    return results_of(forward), results_of(run_trial(case, backend, CPU))
 
 
 @needs_interpreter
@@ -119,15 +119,16 @@ def test_in_deterministic_mode_the_order_of_programs_changes_no_bit(monkeypatch)
     case = case_of(tables, layouts, [torch.zeros(32, dtype=torch.int64), torch.arange(192) % 6], bags=32)
     torch.use_deterministic_algorithms(True)
     try:
-        torch.testing.assert_close(*results_in_either_order(case, monkeypatch), atol=0, rtol=0)
+        torch.testing.assert_close(*results_in_either_order(case, TRITON, monkeypatch), atol=0, rtol=0)
     finally:
         torch.use_deterministic_algorithms(False)
 
 
 @needs_interpreter
-def test_updates_and_replicas_sums_are_deterministic_in_any_mode(monkeypatch):
+def test_updates_are_deterministic_in_any_mode(monkeypatch):
     case = case_of([table_of(2, 16)], [layout([0])], [torch.arange(400) % 2], bags=100)
-    torch.testing.assert_close(*results_in_either_order(case, monkeypatch), atol=0, rtol=0)
+    backend = replace(REFERENCE, update=TRITON.update)
+    torch.testing.assert_close(*results_in_either_order(case, backend, monkeypatch), atol=0, rtol=0)
 
 
 @needs_interpreter
@@ -169,4 +170,16 @@ def test_keys_are_sorted_exactly_up_to_their_limit(count):
     drawn = torch.randint(count, (500,), generator=torch.Generator().manual_seed(0))
     keys = torch.cat([drawn, drawn, torch.tensor([0, 1, count - 2, count - 1])]) + sorting.FIRST_KEY.value
     keys = torch.cat([keys, torch.tensor([0])]).to(sorting.key_type(count))
-    torch.testing.assert_close(sorting.sort_keys(keys, count), tuple(keys.sort(stable=True)), atol=0, rtol=0)
+    torch.testing.assert_close(
+        sorting.sort_keys(Launcher(), keys, count), tuple(keys.sort(stable=True)), atol=0, rtol=0
+    )
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    ("lowest", "highest"), [(0, 2**31), (0, 2**59 - 2**24), (0, 2**60 - 2**24), (-(2**63), 2**63 - 1)]
+)
+def test_wide_keys_are_sorted_exactly_by_their_digits(lowest, highest):
+    drawn = torch.randint(lowest, highest, (300,), generator=torch.Generator().manual_seed(0))
+    keys = torch.cat([drawn, drawn ^ 1, drawn >> 30, drawn, torch.tensor([highest, lowest, 0])])
+    assert torch.equal(sorting.order_by_digits(Launcher(), keys, highest + 1), keys.argsort(stable=True))

@@ -23,6 +23,8 @@ from coshard.workload.table import Table
 from coshard_torch.diagnostics.samples import case_like
 from coshard_torch.diagnostics.trial import PRIMITIVES, run_trial
 from coshard_torch.kernels.triton import TRITON
+from coshard_torch.kernels.triton.launching import Launcher
+from coshard_torch.kernels.triton.sorting import order_by_digits
 from coshard_torch.primitives.backend import REFERENCE, Backend
 from coshard_torch.tables.optimizer import OptimizerSpec
 from tests.support.layouts import overlapping
@@ -63,7 +65,7 @@ def _for_nvidia(compiled):
     loads_between_sums = [run.count("LDG.E.128") for run in re.split(r"\bFADD\b|\bFFMA\b", dump)]
     return {
         "registers": int(re.search(r"REG:(\d+)", dump)[1]),
-        "spills": int(re.search(r"STACK:(\d+)", dump)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", dump)[1]),
         "wide_loads": len(re.findall(r"LDG\.E\.128", dump)),
         "wide_loads_in_flight": max(loads_between_sums),
     }
@@ -72,7 +74,7 @@ def _for_nvidia(compiled):
 def _for_amd(compiled):
     code = compiled.asm["amdgcn"]
     return {
-        "spills": int(re.search(r"vgpr_spill_count: +(\d+)", code)[1]),
+        "spilled_bytes": 4 * int(re.search(r"vgpr_spill_count: +(\d+)", code)[1]),
         "wide_loads": code.count("load_dwordx4"),
     }
 
@@ -165,6 +167,8 @@ def compile_all(target, cases):
     backend = Backend("compiled", **{name: after_compiling(name) for name in PRIMITIVES})
     for case in cases:
         run_trial(CASES[case](), backend, torch.device("cpu"))
+    # A step does this only on an NPU.
+    order_by_digits(Launcher(), torch.arange(4), 2**63)
     return list(found.values())
 
 

@@ -28,7 +28,7 @@ def triton_backend(launcher: Launcher) -> Backend:
         assemble=partial(assembly.assemble, launcher),
         scatter=partial(assembly.scatter, launcher),
         update=partial(updates.update, launcher),
-        sum_gradients=partial(updates.sum_gradients, launcher),
+        sum_gradients=partial(lookup.sum_gradients, launcher),
         apply=partial(updates.apply, launcher),
     )
 

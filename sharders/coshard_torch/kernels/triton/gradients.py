@@ -67,7 +67,7 @@ def sort_gradients(
     )
     widest = storage.shape.stacks[0].width
     found = SortedGradients(
-        *sort_keys(keys, storage.shape.rows),
+        *sort_keys(launcher, keys, storage.shape.rows),
         count,
         places,
         weights_of(bags)[requests.ids.start :],

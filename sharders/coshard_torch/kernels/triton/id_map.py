@@ -42,8 +42,8 @@ def resolve(launcher: Launcher, id_map: IdMap, rules: Records, ids: Tensor, tall
         found = (id_map.stamps, id_map.counts, rules.tensor, resolved.rows, tile_of_id, new_counts, count)
         launcher.in_spans(_count, count, launcher.ids_at_once, *found, AT_ONCE=launcher.ids_at_once)
     if rules.host["stamp"].any():
-        codes, by_code = sort_keys(codes, ANY_INT64)
-        buckets, order = sort_keys(buckets.index_select(0, by_code), bucket_count)
+        codes, by_code = sort_keys(launcher, codes, ANY_INT64)
+        buckets, order = sort_keys(launcher, buckets.index_select(0, by_code), bucket_count)
         in_order = (codes, by_code, buckets, order, count)
         launcher.in_spans(_insert, count, at_once, *given, *in_order, AT_ONCE=at_once)
     return resolved

@@ -67,6 +67,13 @@ def aligned(position: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
 
 
 @helper
+def load_either(
+    takes_first: tl.tensor, first: tl.tensor, second: tl.tensor, at: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    return tl.load(first + at, exists, other=0) if takes_first else tl.load(second + at, exists, other=0)
+
+
+@helper
 def last_at_most(rising: tl.tensor, count: tl.tensor, limits: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     """For each limit, the last `i` below `count` for which `rising[i * STRIDE]` does not exceed it, or 0.
 

@@ -1,14 +1,51 @@
-"""`look_up`: each program pools a span of a store's bags, several at once and several ids ahead."""
+"""`look_up` and `sum_gradients`, as one kernel that runs either way.
 
+Each program takes a span of a store's bags, several at once and several ids ahead. Replicas are small and
+many, so their gradients are added atomically, which spares them a sort. The last bits of those sums can
+differ from run to run, so under `torch.use_deterministic_algorithms` they are left to the reference.
+"""
+
+import torch
 import triton.language as tl
+from torch import Tensor
 
-from coshard_torch.kernels.triton.kernels import REPLY, TILE, aligned, helper, kernel, last_at_most
+from coshard_torch.kernels.triton.kernels import (
+    REPLY,
+    TILE,
+    aligned,
+    helper,
+    kernel,
+    last_at_most,
+    load_either,
+)
 from coshard_torch.kernels.triton.launching import Launcher, shape_for, span_of_program
 from coshard_torch.kernels.triton.requests import Requests, row_alignment, times_weights, weights_of
+from coshard_torch.primitives import tables as reference
 from coshard_torch.primitives.data import Bags, Records, Storage, Vectors
 
 
 def look_up(launcher: Launcher, storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> None:
+    _run(launcher, storage, bags, replies, vectors, storage.weights, forward=True)
+
+
+def sum_gradients(
+    launcher: Launcher, storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor
+) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        reference.sum_gradients(storage, bags, replies, gradients, sums)
+    else:
+        _run(launcher, storage, bags, replies, gradients, sums, forward=False)
+
+
+def _run(
+    launcher: Launcher,
+    storage: Storage,
+    bags: Bags,
+    replies: Records,
+    vectors: Vectors,
+    table: Tensor,
+    forward: bool,
+) -> None:
     requests = Requests.of(storage, bags, replies)
     tiling = launcher.tiling(storage.tiles.host["width"])
     # The narrowest shape has the most rows, and a span must be able to fill it.
@@ -17,7 +54,7 @@ def look_up(launcher: Launcher, storage: Storage, bags: Bags, replies: Records, 
         _look_up,
         len(requests.vectors),
         at_once,
-        storage.weights,
+        table,
         storage.tiles.tensor,
         requests.replies,
         len(requests.replies),
@@ -26,6 +63,7 @@ def look_up(launcher: Launcher, storage: Storage, bags: Bags, replies: Records, 
         bags.offsets,
         weights_of(bags),
         *vectors,
+        FORWARD=forward,
         AT_ONCE=at_once,
         AHEAD=launcher.ids_ahead,
         WEIGHTED=bags.weights is not None,
@@ -37,7 +75,7 @@ def look_up(launcher: Launcher, storage: Storage, bags: Bags, replies: Records, 
 
 @kernel
 def _look_up(
-    weights: tl.tensor,
+    table: tl.tensor,
     tiles: tl.tensor,
     replies: tl.tensor,
     reply_count: tl.int64,
@@ -47,6 +85,7 @@ def _look_up(
     id_weights: tl.tensor,
     arena: tl.tensor,
     output: tl.tensor,
+    FORWARD: tl.constexpr,
     AT_ONCE: tl.constexpr,
     AHEAD: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -68,7 +107,7 @@ def _look_up(
         for shape in tl.static_range(SHAPES):
             if own_shape == shape:
                 _pool(
-                    weights,
+                    table,
                     tile,
                     reply,
                     first,
@@ -78,6 +117,7 @@ def _look_up(
                     id_weights,
                     arena,
                     output,
+                    FORWARD,
                     AHEAD,
                     WEIGHTED,
                     ROWS_ALIGNED,
@@ -91,7 +131,7 @@ def _look_up(
 
 @helper
 def _pool(
-    weights: tl.tensor,
+    table: tl.tensor,
     tile: tl.tensor,
     reply: tl.tensor,
     first: tl.tensor,
@@ -101,6 +141,7 @@ def _pool(
     id_weights: tl.tensor,
     arena: tl.tensor,
     output: tl.tensor,
+    FORWARD: tl.constexpr,
     AHEAD: tl.constexpr,
     WEIGHTED: tl.constexpr,
     ROWS_ALIGNED: tl.constexpr,
@@ -114,7 +155,7 @@ def _pool(
     first_row = tl.load(tile + TILE.first_row)
     stride = tl.load(reply + REPLY.stride)
     vectors_origin = tl.load(reply + REPLY.at) - tl.load(reply + REPLY.first_vector) * stride
-    in_output = tl.load(reply + REPLY.in_output)
+    in_output = tl.load(reply + REPLY.in_output) != 0
     for start in range(first, stop, ROWS):
         vector = start + tl.arange(0, ROWS)
         is_vector = vector < stop
@@ -124,17 +165,26 @@ def _pool(
         target = aligned(vectors_origin + vector * stride, VECTORS_ALIGNED)
         for first_column in range(0, width, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
-            sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+            place = target[:, None] + column
+            exists = is_vector[:, None] & (column < width)
+            values = tl.zeros((ROWS, COLUMNS), tl.float32)
+            if not FORWARD:
+                values = load_either(in_output, output, arena, place, exists)
             for term in range(0, longest, AHEAD):
                 for ahead in tl.static_range(AHEAD):
                     is_id = term + ahead < length
                     position = tl.where(is_id, first_id + term + ahead, 0)
                     row = tl.load(rows + position, is_id, other=first_row)
-                    source = aligned(origin + row * width, ROWS_ALIGNED)[:, None] + column
-                    values = tl.load(weights + source, is_id[:, None] & (column < width), other=0.0)
-                    sums += times_weights(values.to(tl.float32), id_weights + position, is_id, WEIGHTED)
-            exists = is_vector[:, None] & (column < width)
-            if in_output != 0:
-                tl.store(output + target[:, None] + column, sums, exists)
-            else:
-                tl.store(arena + target[:, None] + column, sums, exists)
+                    in_table = table + aligned(origin + row * width, ROWS_ALIGNED)[:, None] + column
+                    is_value = is_id[:, None] & (column < width)
+                    if FORWARD:
+                        found = tl.load(in_table, is_value, other=0.0).to(tl.float32)
+                        values += times_weights(found, id_weights + position, is_id, WEIGHTED)
+                    else:
+                        gradients = times_weights(values, id_weights + position, is_id, WEIGHTED)
+                        tl.atomic_add(in_table, gradients, is_value, sem="relaxed")
+            if FORWARD:
+                if in_output:
+                    tl.store(output + place, values, exists)
+                else:
+                    tl.store(arena + place, values, exists)

@@ -36,7 +36,7 @@ def number_entries(
     if not room:
         return rows, weights
     at_once = launcher.ids_at_once
-    in_order = (*sort_keys(unsorted.keys, key_limit(lanes)), room, unsorted.part, part_tallies)
+    in_order = (*sort_keys(launcher, unsorted.keys, key_limit(lanes)), room, unsorted.part, part_tallies)
     starts = torch.empty_like(unsorted.part)
     launcher.in_spans(_mark, room, at_once, *in_order, unsorted.mark, starts, AT_ONCE=at_once)
     launcher.in_spans(

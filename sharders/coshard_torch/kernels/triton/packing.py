@@ -6,7 +6,7 @@ from torch import Tensor
 
 from coshard.arrays import Ints
 from coshard.schedule import wire
-from coshard_torch.kernels.triton.kernels import RECEIVED, SENT, helper, kernel, truth
+from coshard_torch.kernels.triton.kernels import RECEIVED, SENT, helper, kernel, load_either, truth
 from coshard_torch.kernels.triton.launching import Launcher, blocks_of, record_and_turn
 from coshard_torch.primitives.data import Bags, Records, Routed
 
@@ -84,13 +84,13 @@ def _pack(
     weights_at = lengths_at + lengths * length_bytes
     for start in range(turn * AT_ONCE, count, turns * AT_ONCE):
         each = start + tl.arange(0, AT_ONCE)
-        row = _load_either(sorts, sorted_rows, ids, tl.load(request + SENT.first_id) + each, each < count)
+        row = load_either(sorts, sorted_rows, ids, tl.load(request + SENT.first_id) + each, each < count)
         _write(ids_at + each * id_bytes, id_bytes, row, each < count)
     if WEIGHTED:
         for start in range(turn * AT_ONCE, count * tl.load(request + SENT.weighted), turns * AT_ONCE):
             each = start + tl.arange(0, AT_ONCE)
             source = tl.load(request + SENT.first_id) + each
-            bits = _load_either(sorts, sorted_weights, weights, source, each < count).to(
+            bits = load_either(sorts, sorted_weights, weights, source, each < count).to(
                 tl.int32, bitcast=True
             )
             _write(weights_at + each * _WEIGHT_BYTES, _WEIGHT_BYTES, bits, each < count)
@@ -156,13 +156,6 @@ def _unpack(
         tl.store(ends + vectors + tl.cumsum(is_kept.to(tl.int32), 0) - 1, end + tl.cumsum(length, 0), is_kept)
         end = end + tl.sum(length)
         vectors = vectors + tl.sum(is_kept.to(tl.int32))
-
-
-@helper
-def _load_either(
-    takes_first: tl.tensor, first: tl.tensor, second: tl.tensor, at: tl.tensor, exists: tl.tensor
-) -> tl.tensor:
-    return tl.load(first + at, exists, other=0) if takes_first else tl.load(second + at, exists, other=0)
 
 
 @helper

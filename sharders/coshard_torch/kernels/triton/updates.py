@@ -1,4 +1,4 @@
-"""`update`, and its two halves for replicas, `sum_gradients` and `apply`."""
+"""`update`, and `apply`, which is its second half for replicas."""
 
 import triton.language as tl
 from torch import Tensor
@@ -27,18 +27,28 @@ def update(
 ) -> None:
     if storage.shape.stacks[0].width > _WIDEST:
         reference.update(storage, bags, replies, gradients, rule)
-    else:
-        state = (storage.weights, storage.momenta, storage.squares, on_device(rule, replies.device))
-        _launch_update(launcher, storage, bags, replies, gradients, state, steps=True)
-
-
-def sum_gradients(
-    launcher: Launcher, storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor
-) -> None:
-    if storage.shape.stacks[0].width > _WIDEST:
-        reference.sum_gradients(storage, bags, replies, gradients, sums)
-    else:
-        _launch_update(launcher, storage, bags, replies, gradients, (sums,) * 4, steps=False)
+        return
+    requests = Requests.of(storage, bags, replies)
+    if not requests.ids:
+        return
+    launcher.in_spans(
+        _update,
+        len(requests.ids),
+        CHUNK.value,
+        storage.weights,
+        storage.momenta,
+        storage.squares,
+        on_device(rule, replies.device),
+        *sort_gradients(launcher, storage, bags, requests, gradients),
+        storage.tiles.tensor,
+        len(storage.tiles),
+        # Each id takes a load from both buffers, and so twice the registers.
+        AHEAD=max(1, launcher.ids_ahead // 2),
+        WEIGHTED=bags.weights is not None,
+        ROWS_ALIGNED=row_alignment(storage),
+        VECTORS_ALIGNED=requests.ALIGNED,
+        **launcher.tiling(storage.tiles.host["width"], whole_rows=True)._asdict(),
+    )
 
 
 def apply(launcher: Launcher, storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
@@ -65,35 +75,6 @@ def apply(launcher: Launcher, storage: Storage, sums: Tensor, reads: Tensor, rul
     )
 
 
-def _launch_update(
-    launcher: Launcher,
-    storage: Storage,
-    bags: Bags,
-    replies: Records,
-    gradients: Vectors,
-    state: tuple[Tensor, ...],
-    steps: bool,
-) -> None:
-    requests = Requests.of(storage, bags, replies)
-    if requests.ids:
-        launcher.in_spans(
-            _update,
-            len(requests.ids),
-            CHUNK.value,
-            *state,
-            *sort_gradients(launcher, storage, bags, requests, gradients),
-            storage.tiles.tensor,
-            len(storage.tiles),
-            STEPS=steps,
-            # Each id takes a load from both buffers, and so twice the registers.
-            AHEAD=max(1, launcher.ids_ahead // 2),
-            WEIGHTED=bags.weights is not None,
-            ROWS_ALIGNED=row_alignment(storage),
-            VECTORS_ALIGNED=requests.ALIGNED,
-            **launcher.tiling(storage.tiles.host["width"], whole_rows=True)._asdict(),
-        )
-
-
 @kernel
 def _update(
     weights: tl.tensor,
@@ -111,7 +92,6 @@ def _update(
     widest: tl.int64,
     tiles: tl.tensor,
     tile_count: tl.int64,
-    STEPS: tl.constexpr,
     AHEAD: tl.constexpr,
     WEIGHTED: tl.constexpr,
     ROWS_ALIGNED: tl.constexpr,
@@ -120,7 +100,7 @@ def _update(
     COLUMNS: tl.constexpr,
     SHAPES: tl.constexpr,
 ) -> None:
-    """A round is for one tile's ids in one chunk. Without `STEPS`, the sums are added to `weights`."""
+    """A round is for one tile's ids in one chunk."""
     first, stop = span_of_program(count, CHUNK)
     while first < stop:
         tile = tile_of(tiles, tile_count, tl.load(keys + first))
@@ -155,7 +135,6 @@ def _update(
                     end,
                     row_of_id,
                     row_count,
-                    STEPS,
                     AHEAD,
                     WEIGHTED,
                     ROWS_ALIGNED,
@@ -186,7 +165,6 @@ def _update_rows(
     stop: tl.tensor,
     row_of_id: tl.tensor,
     row_count: tl.tensor,
-    STEPS: tl.constexpr,
     AHEAD: tl.constexpr,
     WEIGHTED: tl.constexpr,
     ROWS_ALIGNED: tl.constexpr,
@@ -223,12 +201,7 @@ def _update_rows(
                 )
         row = tl.load(keys + tl.where(is_row, first_id, first)).to(tl.int64) - FIRST_KEY
         at = aligned(tl.load(tile + TILE.origin) + row * width, ROWS_ALIGNED)
-        if STEPS:
-            step_rows(weights, momenta, squares, rule, row, at, width, is_row, is_row, sums, at, COLUMNS)
-        else:
-            target = weights + at[:, None] + column[None, :]
-            exists = is_row[:, None] & (column < width)[None, :]
-            tl.store(target, tl.load(target, exists, other=0.0) + sums, exists)
+        step_rows(weights, momenta, squares, rule, row, at, width, is_row, is_row, sums, at, COLUMNS)
 
 
 @kernel

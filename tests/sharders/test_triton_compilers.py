@@ -43,7 +43,7 @@ def assert_good_code(kernels):
     assert [each for each in kernels if each["spilled_bytes"] > MOST_SPILLED_BYTES] == []
     for each in kernels:
         constants = each["constants"]
-        if each["kernel"] in ON_ROWS and constants.get("ROWS_ALIGNED", constants.get("ALIGNED")) == 4:
+        if each["kernel"] in ON_ROWS and constants.get("ROWS_ALIGNED", constants.get("ALIGNED")) > 1:
             # Gradients lie where the arena and the output have them, in line or not.
             reads_only_gradients = each["kernel"] == "_carry" or constants.get("FORWARD") is False
             assert each["wide_loads"] or (reads_only_gradients and constants["VECTORS_ALIGNED"] == 1), each

@@ -22,7 +22,7 @@ from coshard.workload.dynamic import Dynamic
 from coshard.workload.table import Table
 from coshard_torch.diagnostics.samples import case_like
 from coshard_torch.diagnostics.trial import PRIMITIVES, run_trial
-from coshard_torch.kernels.triton import TRITON
+from coshard_torch.kernels.triton import TRITON, lookup
 from coshard_torch.kernels.triton.launching import Launcher
 from coshard_torch.kernels.triton.sorting import order_by_digits
 from coshard_torch.primitives.backend import REFERENCE, Backend
@@ -50,7 +50,7 @@ def _with_overlaps(case):
 CASES = {
     "full": lambda: _case([128], "adam", weighted=True, data_type="fp16", dynamic=Dynamic("lfu")),
     "plain": lambda: _case([128], "sgd"),
-    "mixed": lambda: _with_overlaps(_case([16, 256, 7], "rowwise_adagrad", pooling="mean")),
+    "mixed": lambda: _with_overlaps(_case([16, 256, 7], "rowwise_adagrad")),
     "sequences": lambda: _case([64], "adagrad", pooling="sequence", dynamic=True),
     "wide": lambda: _case([4096], "adam"),
 }
@@ -141,6 +141,7 @@ def compile_all(target, cases):
     triton.runtime.driver.set_active(driver)
     if target.backend == "npu":
         _prepare_ascend()
+    lookup.is_nvidia = lambda device: target.backend == "cuda"
     launch = JITFunction.run
     found = {}
 

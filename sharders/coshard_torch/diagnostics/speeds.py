@@ -21,11 +21,11 @@ _REPEATS = 3
 _TUNED = ("look_up", "assemble", "scatter", "update")
 _SETTINGS = (
     {"ids_ahead": 1},
-    {"ids_ahead": 8},
+    {"ids_ahead": 8, "lookup_registers": 128},
     {"warps": 2, "values_at_once": 512},
     {"warps": 8, "values_at_once": 2048},
     {"values_at_once": 512},
-    {"values_at_once": 2048},
+    {"values_at_once": 2048, "lookup_registers": 128},
     {"most_programs": 2**11},
 )
 
@@ -70,11 +70,11 @@ def _other_settings(calls: list[Call], device: torch.device, deadline: float) ->
     from coshard_torch.kernels.triton.launching import Launcher
 
     yield "Triton's median ms under other launch settings:"
-    yield f"{'':34}" + "".join(f"{name:>10}" for name in _TUNED)
+    yield f"{'':44}" + "".join(f"{name:>10}" for name in _TUNED)
     for setting in ({}, *_SETTINGS):
         name = ", ".join(f"{key}={value}" for key, value in setting.items()) or "as in training"
         if setting and time.monotonic() > deadline:
-            yield f"{name:34}not tried, for lack of time"
+            yield f"{name:44}not tried, for lack of time"
             continue
         backend = triton_backend(replace(Launcher(), **setting))
         again = [
@@ -85,6 +85,6 @@ def _other_settings(calls: list[Call], device: torch.device, deadline: float) ->
         try:
             timed = time_calls(again, device, _REPEATS)
         except Exception as error:  # A setting may ask for more of the chip than it has.
-            yield f"{name:34}{first_line(error)}"
+            yield f"{name:44}{first_line(error)}"
         else:
-            yield f"{name:34}" + "".join(f"{timed[each].ms:10.3f}" for each in _TUNED)
+            yield f"{name:44}" + "".join(f"{timed[each].ms:10.3f}" for each in _TUNED)

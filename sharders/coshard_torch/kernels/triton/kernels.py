@@ -62,7 +62,7 @@ def truth(condition: tl.tensor) -> tl.tensor:
 
 @helper
 def aligned(position: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """The same number, in a form from which the compiler sees that it may move four values at once."""
+    """The same number, in a form from which the compiler sees that it may move several values at once."""
     return position // ALIGNED * ALIGNED
 
 

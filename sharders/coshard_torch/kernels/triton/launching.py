@@ -17,6 +17,7 @@ from coshard.schedule.stores import ALIGNMENT
 from coshard_torch.kernels.triton.kernels import FORMAT, helper
 
 _MOST_WARPS = 16
+_WIDEST_LOAD_BYTES = 16
 _FEWEST_COLUMNS = 16
 _MOST_COLUMNS = 128
 
@@ -42,12 +43,14 @@ class Launcher:
     """The settings of all launches. The self-test times some others beside these.
 
     With `ids_ahead`, a program asks for the rows of that many ids of a bag before it waits for the first.
+    NVIDIA's compiler keeps a lookup to that only if it is told how many registers to use.
     """
 
     warps: int = 4
     values_at_once: int = 1024
     ids_at_once: int = 512
     ids_ahead: int = 4
+    lookup_registers: int = 96
     # triton-ascend refuses any more.
     most_programs: int = 2**16 - 1
 
@@ -85,13 +88,18 @@ class Launcher:
             kernel[(programs,)](*arguments, **options)
 
 
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
 def blocks_of(count: int, at_once: int) -> int:
     return -(-int(count) // at_once)
 
 
-def alignment_of(*positions: Ints) -> int:
-    """What a kernel may assume to divide all of them."""
-    return 1 if (np.concatenate(positions) % ALIGNMENT).any() else ALIGNMENT
+def alignment_of(*positions: Ints, itemsize: int = 4) -> int:
+    """What a kernel may assume to divide all of them, as far as that lets it move more values at once."""
+    divisor = np.gcd.reduce(np.concatenate(positions))
+    return next(each for each in (_WIDEST_LOAD_BYTES // itemsize, ALIGNMENT, 1) if divisor % each == 0)
 
 
 @helper

@@ -18,7 +18,7 @@ from coshard_torch.kernels.triton.kernels import (
     last_at_most,
     load_either,
 )
-from coshard_torch.kernels.triton.launching import Launcher, shape_for, span_of_program
+from coshard_torch.kernels.triton.launching import Launcher, is_nvidia, shape_for, span_of_program
 from coshard_torch.kernels.triton.requests import Requests, row_alignment, times_weights, weights_of
 from coshard_torch.primitives import tables as reference
 from coshard_torch.primitives.data import Bags, Records, Storage, Vectors
@@ -50,6 +50,9 @@ def _run(
     tiling = launcher.tiling(storage.tiles.host["width"])
     # The narrowest shape has the most rows, and a span must be able to fill it.
     at_once = tiling.rows << 2 * (tiling.SHAPES - 1)
+    alignment = row_alignment(storage)
+    # Rows that are out of line need an address for each value, and so more registers.
+    is_limited = forward and alignment > 1 and is_nvidia(table.device)
     launcher.in_spans(
         _look_up,
         len(requests.vectors),
@@ -67,9 +70,10 @@ def _run(
         AT_ONCE=at_once,
         AHEAD=launcher.ids_ahead,
         WEIGHTED=bags.weights is not None,
-        ROWS_ALIGNED=row_alignment(storage),
+        ROWS_ALIGNED=alignment,
         VECTORS_ALIGNED=requests.ALIGNED,
         **tiling._asdict(),
+        **({"maxnreg": launcher.lookup_registers} if is_limited else {}),
     )
 
 

@@ -33,7 +33,10 @@ class Requests(NamedTuple):
 def row_alignment(storage: Storage) -> int:
     """What divides the place and the width of each of the store's rows."""
     tiles = storage.tiles.host
-    return storage.tiles.derived(row_alignment, lambda: alignment_of(tiles["width"], tiles["origin"]))
+    return storage.tiles.derived(
+        row_alignment,
+        lambda: alignment_of(tiles["width"], tiles["origin"], itemsize=storage.weights.itemsize),
+    )
 
 
 def weights_of(bags: Bags) -> Tensor:

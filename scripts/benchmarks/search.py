@@ -1,9 +1,10 @@
-"""The search on clusters: its gaps and its runners-up, its speed, and its plans beside MLPerf's steps.
+"""The search: its gaps on hosts and clusters, its speed, and its plans beside MLPerf's steps.
 
-python scripts/benchmarks/search.py [gaps] [speed] [mlperf] [--hosts 2,4] [--only WORD]
+python scripts/benchmarks/search.py [gaps] [presets] [mixed] [speed] [mlperf] [--hosts 2,4] [--only WORD]
 """
 
 import argparse
+import random
 import statistics
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import coshard
 from coshard.planning.attempt import attempt, draft
 from coshard.review.explain import explain
 from coshard.topology.files import read_preset
+from coshard.topology.presets import preset_names
 
 WORKLOADS = Path(__file__).parents[2] / "examples" / "workloads"
 # A preset, its hosts, the global batch, and the least and the most ms of HugeCTR's whole step among the
@@ -70,6 +72,41 @@ def gaps(args):
             )
 
 
+def presets(args):
+    """Every example workload on one host of every preset that holds it."""
+    found = []
+    for path in [*sorted(WORKLOADS.glob(f"*{args.only}*.json")), WORKLOADS.parent / "shop.yaml"]:
+        workload = coshard.Workload.load(path)
+        plans = {preset: planned(workload, preset, 1, args.target)[0] for preset in preset_names()}
+        its_gaps = {preset: plan.gap for preset, plan in plans.items() if plan}
+        found += its_gaps.values()
+        if its_gaps:
+            worst = max(its_gaps, key=its_gaps.get)
+            print(
+                f"{path.stem:16} fits {len(its_gaps):2}; at most {its_gaps[worst]:5.1%}, on {worst}",
+                flush=True,
+            )
+    spread = f"median gap {statistics.median(found):.1%}, range {min(found):.1%} to {max(found):.1%}"
+    print(f"{len(found)} plans: {spread}")
+
+
+def mixed(args):
+    """Many unlike tables on more ranks than there are tables, which leaves each rank a few large pieces."""
+    for seed in range(3):
+        rng = random.Random(seed)
+        tables = [
+            {
+                "name": f"t{number}",
+                "num_embeddings": round(100 * 300_000 ** rng.random()),
+                "embedding_dim": rng.choice([16, 32, 64, 128]),
+                "pooling_factors": [rng.choice([1, 1, 5, 30])],
+            }
+            for number in range(510)
+        ]
+        plan, seconds = planned(coshard.Workload(batch_size=2048, tables=tables), "h100", 80, args.target)
+        print(f"510 tables on 640 ranks, seed {seed}: gap {plan.gap:.1%}, {seconds:.0f} s", flush=True)
+
+
 def speed(args):
     cases = [
         ("mlperf_dcnv2", 1, 5),
@@ -111,7 +148,7 @@ def main():
     args = parser.parse_args()
     # The first search loads or compiles its code, which is not what is timed.
     planned(load("taobao"), "h100", 1)
-    for benchmark in (gaps, speed, mlperf):
+    for benchmark in (gaps, presets, mixed, speed, mlperf):
         if benchmark.__name__ in args.benchmarks:
             benchmark(args)
 

@@ -122,13 +122,13 @@ def test_costs_are_finite_and_weights_are_counted_once_for_each_holder(seed):
 
 
 def test_a_fit_recovers_rates_that_predict_unseen_steps():
-    truth = machine(
-        2, hardware=HardwareProfile(rates=Rates.of_bandwidth(5e6, 3).model_copy(update={"step": 0.7}))
-    )
+    fixed = {"step": 0.7, "kernel_call": 0.2, "sort_call": 0.5}
+    truth = machine(2, hardware=HardwareProfile(rates=Rates.of_bandwidth(5e6, 3).model_copy(update=fixed)))
     plans = [plan for plan, _ in zip(probes(truth, 1), range(60), strict=False)]
     fit = fit_rates([(plan, modelled_timing(plan)) for plan in plans[:48]])
     fitted = machine(2, hardware=HardwareProfile(rates=fit.rates))
     assert fit.errors.max() < 1e-3
+    assert (fit.rates.kernel_call, fit.rates.sort_call) == pytest.approx((0.2, 0.5), rel=0.01)
     assert [replace(plan, machine=fitted).step_ms for plan in plans[48:]] == pytest.approx(
         [p.step_ms for p in plans[48:]], rel=0.02
     )

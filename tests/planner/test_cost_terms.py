@@ -6,7 +6,6 @@ from typing import get_args
 import pytest
 
 from coshard import HardwareProfile, Mesh, Replicate, Shard
-from coshard.cost.links import traffic_matrix
 from coshard.cost.loads import Load
 from coshard.placement.layout import Layout, Region
 from coshard.topology.hardware import Rates
@@ -52,7 +51,7 @@ def loads(chosen, ones=(), table=TABLE, topology=None, rates=None, **settings):
         ("unique_id", UNIQUE, Load.ROUTING, IDS),
         ("lookup_id", WHOLE, Load.LOOKUP, 4 * IDS),
         ("lookup_byte", WHOLE, Load.LOOKUP, 4 * IDS * ROW_BYTES),
-        ("miss_byte", WHOLE, Load.LOOKUP, WEIGHTS),
+        ("miss_byte", WHOLE, Load.LOOKUP, 4 * IDS * ROW_BYTES),
         ("write_byte", WHOLE, Load.LOOKUP, 4 * VECTORS),
         ("gather_vector", WHOLE, Load.ASSEMBLY, 2 * 0.75 * BAGS),
         ("gather_vector", UNIQUE, Load.ASSEMBLY, 2 * IDS),
@@ -69,7 +68,7 @@ def loads(chosen, ones=(), table=TABLE, topology=None, rates=None, **settings):
         ("replica_id", COPIES, Load.UPDATE, IDS),
         ("replica_byte", COPIES, Load.UPDATE, IDS * ROW_BYTES),
         ("dense_byte", COPIES, Load.UPDATE, 2 * WEIGHTS),
-        ("cache_row", CACHED, Load.CACHE_FILL, ROWS),
+        ("host_read_share", UNCACHED, Load.LOOKUP, (4 * IDS * ROW_BYTES - WEIGHTS) / FETCH),
     ],
 )
 def test_what_each_rate_is_paid_for(rate, chosen, load, count):
@@ -82,14 +81,18 @@ def test_what_each_rate_is_paid_for(rate, chosen, load, count):
         (WHOLE, {}, Load.IDS_FAR, 2 * (2 * IDS + BAGS + 24) / FAR),
         (layout([0, 1], Replicate()), {}, Load.COPIES_NEAR, WEIGHTS / 2 / NEAR),
         (layout([0, 2], Replicate()), {}, Load.COPIES_FAR, WEIGHTS / 2 / FAR),
-        (CACHED, {}, Load.CACHE_FILL, 2 * 0.75 * WEIGHTS / FETCH),
+        (CACHED, {}, Load.CACHE_FILL, 0.75 * WEIGHTS / FETCH),
+        (CACHED, {"rates": {"cache_row": 1e-5}}, Load.CACHE_FILL, 0.75 * WEIGHTS / FETCH + ROWS * 1e-5),
+        (CACHED, {"ones": ["cache_row"]}, Load.CACHE_FILL, WEIGHTS / FETCH),
         (CACHED, {"optimizer": "adam"}, Load.UPDATE, 2 * WEIGHTS / FETCH),
         (CACHED, {"optimizer": "adam"}, Load.STATE, 0),
         (UNCACHED, {}, Load.LOOKUP, WEIGHTS / FETCH),
         (UNCACHED, {}, Load.UPDATE, WEIGHTS / FETCH),
         (WHOLE, {"optimizer": "adagrad", "table": TABLE | {"growth": 0.5}}, Load.GROWTH, WEIGHTS),
         (CACHED, {"table": TABLE | {"growth": 0.5}}, Load.HOST, 1.5 * WEIGHTS),
-        (WHOLE, {"ones": ["miss_byte"], "rates": {"cache_bytes": WEIGHTS}}, Load.LOOKUP, WEIGHTS / 2),
+        (WHOLE, {"ones": ["miss_byte"], "rates": {"cache_bytes": WEIGHTS}}, Load.LOOKUP, 2 * IDS * ROW_BYTES),
+        (WHOLE, {"ones": ["lookup_byte"], "table": TABLE | {"embedding_dim": 4}}, Load.LOOKUP, 4 * IDS * 32),
+        (WHOLE, {"ones": ["lookup_byte"], "table": TABLE | {"embedding_dim": 16}}, Load.LOOKUP, 4 * IDS * 64),
     ],
 )
 def test_links_and_host_memory(chosen, settings, load, expected):
@@ -144,11 +147,32 @@ def test_a_header_costs_a_latency_and_a_store_a_call():
     assert phases(rates=Rates.of_bandwidth(1, 1).model_copy(update={"step": 2, "stack": 3}))["overhead"] == 5
 
 
+@pytest.mark.parametrize(
+    ("chosen", "settings", "expected"),
+    [
+        (WHOLE, {}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1 + 10}),
+        (UNIQUE, {}, {"routing": 1 + 10, "lookup": 1, "assembly": 1, "update": 1 + 10}),
+        (COPIES, {}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1}),
+        (WHOLE, {"inference": True}, {"routing": 1, "lookup": 1, "assembly": 1}),
+        (WHOLE, {"target": "torchrec"}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1 + 10}),
+    ],
+)
+def test_each_phase_has_its_own_fixed_costs_once_for_all_tables(chosen, settings, expected):
+    def phases(**fixed):
+        hardware = HardwareProfile(rates=Rates.of_bandwidth(1e9, 2).model_copy(update=fixed))
+        plan = plan_of([TABLE, TABLE | {"name": "u"}], [chosen] * 2, 4, batch_size=BAGS, **settings)
+        return replace(plan, machine=machine(4, None, "cuda", hardware)).estimate.timeline.phases
+
+    free = phases()
+    added = {name: ms - free[name] for name, ms in phases(kernel_call=1, sort_call=10).items()}
+    assert added == pytest.approx(dict.fromkeys(free, 0) | expected)
+
+
 def test_a_relay_is_told_each_readers_batch_size():
     plan = plan_of(
         [TABLE | {"pooling_factors": [0, 0]}], [layout([0], reduction="host")], 4, 2, batch_size=BAGS
     )
-    sent = traffic_matrix(plan.tables, plan.layouts, plan.machine, BAGS, 4)
+    sent = plan.traffic()
     assert sent[3, 1] - sent[1, 3] == 2 * 24
 
 

@@ -215,17 +215,17 @@ def test_what_a_target_cannot_run_is_refused_with_the_reason(target, described, 
         planned([described], Topology(8, "npu"), "ascend-910b", target)
 
 
-def test_rec_sdk_gets_one_type_for_all_tables_unless_mixing_is_asked_for():
+def test_rec_sdk_lets_tables_differ_in_type_unless_one_is_asked_for():
     workload = Workload(
         batch_size=65536, tables=[table(10, 64, name="small"), table(10**8, 64, name="large")]
     )
     npus = machine(8, device="npu", hardware="ascend-910b")
     row_wise = {"sharding_types": ["row_wise"], "compute_kernels": ["fused"]}
-    assert export(search(draft(workload, npus, "recsdk")))["constraints"] == {
+    assert export(search(draft(workload, npus, "recsdk", mix_types=False)))["constraints"] == {
         "small": row_wise,
         "large": row_wise,
     }
-    mixed = export(search(draft(workload, npus, "recsdk", mix_types=True)))["constraints"]
+    mixed = export(search(draft(workload, npus, "recsdk")))["constraints"]
     assert mixed["small"] == {"sharding_types": ["data_parallel"], "compute_kernels": ["dense"]}
 
 

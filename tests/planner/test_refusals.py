@@ -20,12 +20,14 @@ from coshard import (
 from coshard.files import text
 from coshard.placement.layout import Layout, Region
 from coshard.plan.check import problems
+from coshard.planning.attempt import draft
+from coshard.planning.planner import search
 from coshard.profile.samples import LoggedClicks
 from coshard.review.export import export
 from coshard.schedule.groups import split_ranks
 from coshard.topology.files import read_topology
 from tests.support.commands import coshard
-from tests.support.layouts import layout, plan_of
+from tests.support.layouts import layout, machine, plan_of
 
 TABLE = {"name": "a", "num_embeddings": 10**6, "embedding_dim": 8}
 OTHER, SEQUENCE = TABLE | {"name": "b"}, TABLE | {"name": "s", "pooling": "sequence"}
@@ -222,8 +224,15 @@ def sequences_in_bands():
             "at most 10,000 tables",
         ),
         (
-            lambda: planned(
-                wants(layouts="replicated"), wants(OTHER, layouts="row_wise"), target="recsdk", topology="npu"
+            lambda: search(
+                draft(
+                    Workload(
+                        batch_size=8, tables=[wants(layouts="replicated"), wants(OTHER, layouts="row_wise")]
+                    ),
+                    machine(2, device="npu"),
+                    "recsdk",
+                    mix_types=False,
+                )
             ),
             "mix sharding types",
         ),

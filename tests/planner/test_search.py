@@ -6,19 +6,24 @@ from itertools import product
 import numpy as np
 import pytest
 
-from coshard import HardwareProfile, Workload
+from coshard import HardwareProfile, Workload, make_plan
 from coshard.cost.network import Curve
-from coshard.planning.attempt import draft
+from coshard.planning.attempt import attempt, draft
 from coshard.planning.space import Space
+from coshard.search.annealer import Annealer
 from coshard.search.bound import Tree
-from coshard.search.problem import Choices
-from coshard.search.relaxation import Relaxation, line_under
+from coshard.search.menu import Bins, Menu, PieceLoad
+from coshard.search.problem import Choices, Problem
+from coshard.search.relaxation import Relaxation, Relaxed, line_under
 from coshard.search.simplify import SLACK
 from coshard.search.solve import solve
+from coshard.topology.files import read_preset
+from coshard.topology.machine import Room
 from tests.support.layouts import machine
+from tests.support.recorded import WORKLOADS
 
 
-def small_problem(seed):
+def small_problem(seed, preset=None):
     """Real tables, with memory that is often tight, on one host or two, sometimes behind a pipeline."""
     rng = random.Random(seed)
     world, local = rng.choice([(2, 2), (3, 3), (2, 1), (4, 2)])
@@ -37,8 +42,11 @@ def small_problem(seed):
     size = sum(table.num_embeddings * table.embedding_dim * 4 for table in workload.tables)
     room = int(size / world * rng.choice([0.7, 1.4, 9])) + 2**27
     hardware = rng.choice([None, "h100", HardwareProfile(latency=0.02)])
-    devices = machine(world, local, "cuda", hardware, hbm_cap=room)
-    return Space.of(draft(workload, devices, rng.choice(["coshard", "torchrec"]))).problem
+    devices = machine(world, local, "cuda", preset or hardware, hbm_cap=room)
+    target = rng.choice(["coshard", "torchrec"])
+    if preset and target == "coshard":
+        workload = workload.replace(exchange_dtype=rng.choice(["fp32", "int8/fp32"]))
+    return Space.of(draft(workload, devices, target)).problem
 
 
 def placements(problem, option):
@@ -69,10 +77,14 @@ def brute_force(problem):
     return best
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_the_bound_holds_and_the_plan_is_the_best(seed):
-    problem = small_problem(seed)
-    best, solution = brute_force(problem), solve(problem)
+# The curves of an L40S bend upwards, and a B200 often waits for its host.
+@pytest.mark.parametrize(
+    ("seed", "preset"), [*product(range(30), [None]), *product(range(30, 36), ["l40s", "b200"])]
+)
+def test_the_bound_holds_and_the_plan_is_the_best(seed, preset):
+    problem = small_problem(seed, preset)
+    best = brute_force(problem)
+    solution = solve(problem)
     tree = Tree(problem, Relaxation(problem), with_host=True)
     tree.grow(np.inf)
     assert solution.fits == np.isfinite(best)
@@ -81,6 +93,46 @@ def test_the_bound_holds_and_the_plan_is_the_best(seed):
         assert solution.bound_ms >= 0.85 * best
         assert best * (1 - 1e-6) <= solution.quickest_ms <= best * 1.005
         assert solution.step_ms <= solution.quickest_ms * (1 + SLACK)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        pytest.param("taobao", "v100-32gb", id="a quicker plan would keep the devices waiting for the host"),
+        pytest.param("criteo_kaggle", "l40s", id="a collective's curve bends upwards"),
+        pytest.param("hugectr_7", "h100", id="the relaxation's pieces are too large to pack"),
+    ],
+)
+def test_the_gap_is_narrow(name, preset):
+    assert make_plan(WORKLOADS / f"{name}.json", preset).gap < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["h100", "ascend-910b", "mi300x"])
+@pytest.mark.parametrize("name", ["ads_120", "criteo_terabyte", "mlperf_dcnv2", "nvidia_tiny", "sequences"])
+def test_the_gap_on_one_host_is_at_most_15_percent(name, preset):
+    found = attempt(
+        draft(Workload.load(WORKLOADS / f"{name}.json"), read_preset(preset).machine(), "coshard")
+    )
+    assert found.fits == (name != "ads_120" or preset == "mi300x")
+    assert not found.fits or found.plan.gap <= 0.15
+
+
+def test_a_snug_packing_leaves_whole_ranks_for_large_pieces():
+    """A pod's pieces are placed first. Spread out, they would leave no rank with room for a whole table."""
+    clock = small_problem(0).clock
+    ranks = range(4)
+
+    def item(ms, span):
+        load = np.zeros((span, clock.width))
+        load[:, 0] = ms
+        return Menu.of_option([PieceLoad(load, Bins(ranks, span))], np.zeros(clock.width))
+
+    problem = Problem([item(1, 2), item(1, 2), item(2, 1), item(2, 1)], Room(np.ones(4), np.ones(1)), clock)
+    annealer = Annealer(problem, Relaxed.unguided(problem, 2))
+    aims = np.full(clock.width - 1, 2.0)
+    tops = [annealer.pack(np.arange(4), aims, snug).timeline.lengths["routing"] for snug in (False, True)]
+    assert tops == [3, 2]
 
 
 @pytest.mark.parametrize("seed", range(20))

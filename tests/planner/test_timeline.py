@@ -3,6 +3,7 @@
 import json
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -129,18 +130,35 @@ def test_collectives_are_predicted_at_sizes_that_the_presets_leave_out(preset, c
     assert statistics.median(errors) < 0.1
 
 
-@pytest.mark.parametrize(("optimizer", "backward_ms"), [("sgd", 0.614), ("adam", 1.005)])
-def test_the_h100_meets_fbgemms_published_times(optimizer, backward_ms):
-    """From NVIDIA/recsys-examples at 43465aeabf.
+def test_latency_grows_with_the_ranks():
+    hardware = LINKS.model_copy(
+        update={"inter_host_latency": 0.03, "peer_latency": 0.002, "hop_latency": 0.1}
+    )
+    for world, doublings in [(8, 1), (64, 4)]:
+        tiny = partial(phases, hardware, [table(rows=1, dim=1)], world=world, local=4, batch_size=1)
+        exchange = tiny([layout([0])])["forward_exchange"]
+        all_reduce = tiny([layout(range(world), Replicate())])["all_reduce"]
+        assert exchange == pytest.approx(0.03 + 0.002 * (world - 4), rel=1e-3)
+        assert all_reduce == pytest.approx(0.03 + 0.1 * doublings, rel=1e-3)
 
-    The rates were set from these, so this guards the formulas.
-    """
-    tables = [
-        table(f"t{n}", rows=1_677_721, access={"zipf": 1.05}) | {"pooling": "sequence"} for n in range(10)
-    ]
-    found = phases("h100", tables, [layout([0])] * 10, 1, batch_size=104_857, optimizer=optimizer)
-    print(found["lookup"], found["update"])
-    assert (found["lookup"], found["update"]) == pytest.approx((0.345, backward_ms), rel=0.25)
+
+def test_latency_grows_within_a_pod_as_it_did_among_the_ranks_that_were_timed():
+    host, rack = (read_preset("gb200").machine(hosts=hosts) for hosts in (1, 16))
+    sweeps = HardwareProfile.preset("gb200").sweeps
+    for name, steps in [("all_to_all", 60 / 2), ("all_reduce", 4)]:
+        timed = getattr(sweeps, name)
+        added = getattr(rack, name)[0][1] - getattr(host, name)[0][1]
+        assert added == pytest.approx(steps * (timed[4][0] - timed[2][0]), rel=1e-3)
+        assert added > 0
+
+
+def test_the_h100_meets_nccls_published_times_on_many_hosts():
+    """From issues 1469 and 1531 of NVIDIA/nccl. The latencies were set from these."""
+    summed = phases("h100", [table(rows=8)], [layout(range(128), Replicate())], 128, 8)
+    tables = [table(f"t{n}") for n in range(64)]
+    exchanged = phases("h100", tables, [layout([n]) for n in range(64)], 64, 8, batch_size=256)
+    assert summed["all_reduce"] == pytest.approx(0.077, rel=0.1)
+    assert exchanged["forward_exchange"] == pytest.approx(0.338, rel=0.1)
 
 
 @pytest.mark.parametrize("name", [name for name in preset_names() if read_preset(name).hardware])

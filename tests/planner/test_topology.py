@@ -3,7 +3,7 @@ import math
 import pytest
 
 from coshard import Cluster, HardwareProfile, InputError, Topology
-from coshard.topology.files import read_topology
+from coshard.topology.files import read_preset, read_topology
 from coshard.topology.presets import preset_names
 from coshard.topology.settling import resolve
 
@@ -131,3 +131,13 @@ def test_explicit_arguments_scale_a_presets_measured_rates():
         2 * plain.update_id["sgd"],
     )
     assert slow_memory.lookup_byte == pytest.approx(2 * plain.lookup_byte)
+
+
+@pytest.mark.parametrize("name", [name for name in preset_names() if read_preset(name).hardware])
+def test_a_devices_memory_is_in_binary_units(name):
+    assert HardwareProfile.preset(name).hbm_cap % 2**20 == 0
+
+
+def test_a_910c_has_its_fast_links_only_within_its_own_host():
+    machine = read_preset("ascend-910c").machine(hosts=4)
+    assert (machine.pod_ranks, machine.near_bw, machine.inter_host_bw) == (16, 196e6, 24.5e6)

@@ -89,7 +89,7 @@ def half_precision(group, data_type, exchange_dtype):
 
 
 @pytest.mark.parametrize(
-    ("data_type", "exchange_dtype"), [("fp16", "fp32"), ("fp32", "fp16"), ("fp32", "bf16")]
+    ("data_type", "exchange_dtype"), [("fp16", "fp32"), ("fp32", "fp16"), ("fp32", "bf16"), ("fp32", "int8")]
 )
 def test_half_precision_stays_close(data_type, exchange_dtype):
     run_ranks(4, half_precision, data_type, exchange_dtype, local=2)

@@ -47,7 +47,7 @@ def test_co_sharding_moves_at_most_a_third_between_hosts():
     assert co_sharded <= flat / 3
 
 
-@pytest.mark.parametrize("exchange_dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("exchange_dtype", ["fp32", "bf16", "fp8/fp32"])
 def test_where_nothing_is_random_the_prediction_is_exact(exchange_dtype):
     """Ids of one, two and four bytes, weights, column bands, and replicas on all ranks and on some."""
     shapes = [(200, {}), (30_000, {"weighted": True}), (70_000, {}), (64, {}), (64, {"optimizer": "adam"})]

@@ -3,11 +3,12 @@ compute_device: cuda
 world_size: 8
 hardware:
   name: a100-40gb
-  hbm_cap: 40 GB
+  hbm_cap: 40 GiB
   hbm_mem_bw: 1555 GB/s
+  clock_mhz: 1410
   intra_host_bw: 300 GB/s
   inter_host_bw: 25 GB/s
-  hbm_to_ddr_mem_bw: 22 GB/s
+  hbm_to_ddr_mem_bw: 21.3 GB/s
   host_ddr_cap: 1 TiB
   host_ddr_bw: 410 GB/s
   inter_host_latency: 31 us
@@ -24,8 +25,9 @@ hardware:
       4: [0.0144, 0.0167, 0.0184, 0.019, 0.0309, 0.0688, 0.193, 0.559, 1.96]
       8: [0.0214, 0.0231, 0.0295, 0.0295, 0.0396, 0.0762, 0.216, 0.617, 2.22]
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_cap: {origin: "what nvidia-smi shows"}
     hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    clock_mhz: {origin: "stas00/ml-engineering, compute/accelerator"}
     intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     inter_host_bw: {origin: "a DGX A100: a port of 200 Gbit/s for each device"}
     hbm_to_ddr_mem_bw: {origin: "half of the H100's, for PCIe 4", derived: true}
@@ -33,4 +35,4 @@ hardware:
     host_ddr_bw: {origin: "the peak of the memory channels of a DGX A100", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

@@ -19,4 +19,4 @@ hardware:
     links: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     latency: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
-    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its fixed times", derived: true}

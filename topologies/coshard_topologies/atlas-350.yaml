@@ -6,19 +6,19 @@ hardware:
   hbm_cap: 112 GiB
   hbm_mem_bw: 1539 GB/s
   intra_host_bw: 53 GB/s
-  inter_host_bw: 44 GB/s
+  inter_host_bw: 32 GB/s
   devices_per_host: 4
   links: full_mesh
-  latency: 10 us
+  latency: 5 us
   inter_host_latency: 31 us
   scaled_from: h100
   sources:
     hbm_cap: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     hbm_mem_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     intra_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
-    inter_host_bw: {origin: "PCIe 5 between groups of 4, at the H100's rate", derived: true}
+    inter_host_bw: {origin: "Ascend/msmodeling, tensor_cast/device.py: between groups of 4"}
     devices_per_host: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     links: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
-    latency: {origin: "assumed to be the 910B's", derived: true}
+    latency: {origin: "Ascend/msmodeling, tensor_cast/device.py"}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
-    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its fixed times", derived: true}

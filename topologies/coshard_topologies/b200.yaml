@@ -3,11 +3,11 @@ compute_device: cuda
 world_size: 8
 hardware:
   name: b200
-  hbm_cap: 180 GB
+  hbm_cap: 183359 MiB
   hbm_mem_bw: 8 TB/s
   intra_host_bw: 900 GB/s
   inter_host_bw: 50 GB/s
-  hbm_to_ddr_mem_bw: 44 GB/s
+  hbm_to_ddr_mem_bw: 42.5 GB/s
   host_ddr_cap: 2 TiB
   host_ddr_bw: 717 GB/s
   inter_host_latency: 31 us
@@ -24,7 +24,7 @@ hardware:
       4: [0.0152, 0.0162, 0.0168, 0.0174, 0.0192, 0.0383, 0.0957, 0.189, 0.682]
       8: [0.0259, 0.0274, 0.0289, 0.0292, 0.0294, 0.0513, 0.0941, 0.276, 0.738]
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_cap: {origin: "what nvidia-smi shows"}
     hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     inter_host_bw: {origin: "a DGX B200: a port of 400 Gbit/s for each device"}
@@ -33,4 +33,4 @@ hardware:
     host_ddr_bw: {origin: "the peak of the memory channels of a DGX B200", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

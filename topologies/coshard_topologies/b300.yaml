@@ -7,7 +7,7 @@ hardware:
   hbm_mem_bw: 7750 GB/s
   intra_host_bw: 900 GB/s
   inter_host_bw: 100 GB/s
-  hbm_to_ddr_mem_bw: 44 GB/s
+  hbm_to_ddr_mem_bw: 42.5 GB/s
   host_ddr_cap: 2 TiB
   host_ddr_bw: 614 GB/s
   inter_host_latency: 31 us
@@ -33,4 +33,4 @@ hardware:
     host_ddr_bw: {origin: "assumed to be as in a DGX H100", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

@@ -6,10 +6,10 @@ hardware:
   hbm_cap: 189471 MiB
   hbm_mem_bw: 8 TB/s
   intra_host_bw: 900 GB/s
-  inter_host_bw: 100 GB/s
+  inter_host_bw: 50 GB/s
   devices_per_host: 4
   pod_size: 18
-  hbm_to_ddr_mem_bw: 155 GB/s
+  hbm_to_ddr_mem_bw: 150 GB/s
   host_ddr_cap: 960 GB
   host_ddr_bw: 1024 GB/s
   inter_host_latency: 31 us
@@ -27,7 +27,7 @@ hardware:
     hbm_cap: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
     hbm_mem_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
     intra_host_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
-    inter_host_bw: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
+    inter_host_bw: {origin: "a DGX GB200: a port of 400 Gbit/s for each device, between racks"}
     devices_per_host: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
     pod_size: {origin: "ai-dynamo/aiconfigurator at 095f58a51c, systems/"}
     hbm_to_ddr_mem_bw: {origin: "half of a Grace processor's 450 GB/s link, at the share of its link that the H100 reaches", derived: true}
@@ -35,4 +35,4 @@ hardware:
     host_ddr_bw: {origin: "the peak of the memory channels of two Grace processors", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0); more than 4 ranks are taken to send as 4 do", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

@@ -9,7 +9,7 @@ hardware:
   inter_host_bw: 100 GB/s
   devices_per_host: 4
   pod_size: 18
-  hbm_to_ddr_mem_bw: 155 GB/s
+  hbm_to_ddr_mem_bw: 150 GB/s
   host_ddr_cap: 960 GB
   host_ddr_bw: 1024 GB/s
   inter_host_latency: 31 us
@@ -35,4 +35,4 @@ hardware:
     host_ddr_bw: {origin: "the peak of the memory channels of two Grace processors", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0); more than 4 ranks are taken to send as 4 do", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

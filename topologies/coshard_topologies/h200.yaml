@@ -3,11 +3,11 @@ compute_device: cuda
 world_size: 8
 hardware:
   name: h200
-  hbm_cap: 141 GB
+  hbm_cap: 143771 MiB
   hbm_mem_bw: 4.8 TB/s
   intra_host_bw: 450 GB/s
   inter_host_bw: 50 GB/s
-  hbm_to_ddr_mem_bw: 44 GB/s
+  hbm_to_ddr_mem_bw: 42.5 GB/s
   host_ddr_cap: 2 TiB
   host_ddr_bw: 614 GB/s
   inter_host_latency: 31 us
@@ -24,7 +24,7 @@ hardware:
       4: [0.00973, 0.0112, 0.0115, 0.012, 0.0193, 0.0396, 0.102, 0.325, 1.19]
       8: [0.0172, 0.018, 0.0206, 0.0206, 0.0277, 0.0497, 0.119, 0.345, 1.21]
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_cap: {origin: "what nvidia-smi shows"}
     hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     inter_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
@@ -33,4 +33,4 @@ hardware:
     host_ddr_bw: {origin: "the peak of the memory channels of a DGX H200", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

@@ -3,11 +3,11 @@ compute_device: cuda
 world_size: 8
 hardware:
   name: l4
-  hbm_cap: 24 GB
+  hbm_cap: 23034 MiB
   hbm_mem_bw: 300 GB/s
   intra_host_bw: 31 GB/s
   inter_host_bw: 1.56 GB/s
-  hbm_to_ddr_mem_bw: 22 GB/s
+  hbm_to_ddr_mem_bw: 21.3 GB/s
   host_ddr_cap: 768 GiB
   host_ddr_bw: 410 GB/s
   inter_host_latency: 31 us
@@ -24,7 +24,7 @@ hardware:
       4: [0.0136, 0.0147, 0.0169, 0.0417, 0.0896, 0.254, 1.04, 4.09, 15.7]
       8: [0.0255, 0.0272, 0.0329, 0.0853, 0.149, 0.372, 1.33, 5.22, 22.2]
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_cap: {origin: "what nvidia-smi shows, with ECC on"}
     hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     inter_host_bw: {origin: "an AWS g6.48xlarge: 100 Gbit/s for 8 devices"}
@@ -33,4 +33,4 @@ hardware:
     host_ddr_bw: {origin: "assumed to be as in a DGX A100", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "the nccl-tests runs on RTX PRO 6000s over PCIe 5 in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0), in proportion to bandwidth; its L40S host is abnormally slow", derived: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

@@ -7,7 +7,7 @@ hardware:
   hbm_mem_bw: 864 GB/s
   intra_host_bw: 32 GB/s
   inter_host_bw: 32 GB/s
-  hbm_to_ddr_mem_bw: 22 GB/s
+  hbm_to_ddr_mem_bw: 21.3 GB/s
   host_ddr_cap: 1536 GiB
   host_ddr_bw: 410 GB/s
   inter_host_latency: 31 us
@@ -33,4 +33,4 @@ hardware:
     host_ddr_bw: {origin: "assumed to be as in a DGX A100", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
     sweeps: {origin: "the nccl-tests runs on RTX PRO 6000s over PCIe 5 in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0), in proportion to bandwidth; its L40S host is abnormally slow", derived: true}
-    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates in proportion to memory bandwidth, and its fixed times", derived: true}

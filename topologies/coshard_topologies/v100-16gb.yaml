@@ -3,17 +3,17 @@ compute_device: cuda
 world_size: 8
 hardware:
   name: v100-16gb
-  hbm_cap: 16 GB
+  hbm_cap: 16 GiB
   hbm_mem_bw: 900 GB/s
   intra_host_bw: 150 GB/s
   inter_host_bw: 6.25 GB/s
-  hbm_to_ddr_mem_bw: 11 GB/s
+  hbm_to_ddr_mem_bw: 10.6 GB/s
   host_ddr_cap: 512 GiB
   host_ddr_bw: 136 GB/s
   inter_host_latency: 31 us
   scaled_from: h100
   sources:
-    hbm_cap: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
+    hbm_cap: {origin: "the data sheet's GB, which for HBM are GiB"}
     hbm_mem_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     intra_host_bw: {origin: "NVIDIA's figure, second-hand (mostly stas00/ml-engineering)"}
     inter_host_bw: {origin: "a DGX-1: four ports of 100 Gbit/s for 8 devices"}
@@ -21,4 +21,4 @@ hardware:
     host_ddr_cap: {origin: "a DGX-1"}
     host_ddr_bw: {origin: "the peak of the memory channels of a DGX-1", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
-    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its host times", derived: true}
+    scaled_from: {origin: "the H100's kernel rates and collectives in proportion to bandwidth, and its fixed times", derived: true}

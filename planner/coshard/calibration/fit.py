@@ -1,5 +1,6 @@
 """Fits the cost model's rates to measured steps. The model is linear in them, so this is a linear program."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
@@ -18,7 +19,7 @@ _BY_OPTIMIZER = [name for name, rate in Rates.of_bandwidth(1, 1) if isinstance(r
 _UNKNOWNS = [
     (name, optimizer)
     for name in Rates.model_fields
-    if name not in ("cache_bytes", "cache_row")
+    if name not in ("cache_bytes", "cache_row", "host_read_share")
     for optimizer in (get_args(Optimizer) if name in _BY_OPTIMIZER else [None])
 ]
 
@@ -70,7 +71,8 @@ def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
     links = modelled(np.zeros(len(_UNKNOWNS)), 0)
     # `[unknown, probe, field of Timing]`. The last unknown is what a step adds to the links' time.
     work = np.array([*(modelled(unit, 0) - links for unit in units), links])
-    missed, fits = _UNKNOWNS.index(("miss_byte", None)), []
+    missed = _UNKNOWNS.index(("miss_byte", None))
+    fits = []
     for cache_bytes in _CACHE_SIZES:
         work[missed] = modelled(units[missed], cache_bytes) - links
         fitted = times
@@ -90,12 +92,20 @@ def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
 
 def modelled_timing(plan: Plan) -> Timing:
     """For a plan whose ranks bear the same load. Half of the overhead is taken to fall on routing."""
-    mean, lengths = plan.estimate.cost.mean(axis=1), plan.estimate.timeline.lengths
-    routing = mean[Load.ROUTING] + mean[Load.UNPACKING] + lengths["ids_exchange"] + lengths["overhead"] / 2
+    estimate = plan.estimate
+    mean = estimate.cost.mean(axis=1)
+    lengths = estimate.timeline.lengths
+    fixed = defaultdict[str, float](float)
+    for overhead in estimate.overheads:
+        for phase, ms in estimate.model.clock.fixed_costs(overhead):
+            fixed[phase] += ms
+    routing = mean[Load.ROUTING] + mean[Load.UNPACKING] + fixed["routing"]
+    routing += lengths["ids_exchange"] + lengths["overhead"] / 2
+    lookup = mean[[Load.PROBES, Load.INSERTIONS, Load.LOOKUP]].sum() + fixed["lookup"]
+    update = mean[Load.UPDATE] + fixed["update"]
     links = sum(lengths[name] for name in ("forward_exchange", "backward_exchange", "all_reduce"))
-    lookup = mean[[Load.PROBES, Load.INSERTIONS, Load.LOOKUP]].sum()
-    rest = lookup + mean[Load.ASSEMBLY] + mean[Load.UPDATE] + links + lengths["overhead"] / 2
-    return Timing(routing, lookup, mean[Load.UPDATE], routing + rest)
+    rest = mean[Load.ASSEMBLY] + fixed["assembly"] + links + lengths["overhead"] / 2
+    return Timing(routing, lookup, update, routing + lookup + update + rest)
 
 
 def _rates(values: Floats, cache_bytes: float) -> Rates:
@@ -111,6 +121,8 @@ def _least_deviations(matrix: Floats, target: Floats) -> Floats:
     scale = np.maximum(np.abs(matrix).max(axis=0), 1e-300)
     program = highspy.Highs()
     program.setOptionValue("output_flag", False)
+    # HiGHS has one pool of threads in a process, and the search's programs fail in a pool of another size.
+    program.setOptionValue("threads", 1)
     program.addVars(columns + 2 * rows, np.zeros(columns + 2 * rows), np.full(columns + 2 * rows, np.inf))
     program.changeColsCost(
         2 * rows, np.arange(columns, columns + 2 * rows, dtype=np.int32), np.ones(2 * rows)

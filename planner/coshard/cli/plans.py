@@ -50,10 +50,12 @@ def plan(
     batch_size: BatchSize = None,
     optimizer: OptimizerName = None,
     reserve: Annotated[str | None, Option(help="Memory kept for the dense model, as 0.15 or 15%.")] = None,
-    exchange_dtype: Annotated[str | None, Option(help="fp32, fp16 or bf16 for exchanged vectors.")] = None,
+    exchange_dtype: Annotated[str | None, Option(help="How vectors travel, as bf16, fp8 or int8.")] = None,
     dense_ms: DenseMs = None,
     pipeline: PipelineName = None,
-    mix_types: Annotated[bool, Option("--mix-types", help="For recsdk: let tables differ in type.")] = False,
+    mix_types: Annotated[
+        bool, Option("--mix-types/--one-type", help="For recsdk: whether tables may differ in type.")
+    ] = True,
     output: OutputFile = None,
 ) -> None:
     """Choose a layout for every table, and write the plan."""

@@ -10,6 +10,7 @@ from coshard.placement.layout import Layout, Strip, relay_of, serving_copies
 from coshard.schedule.exchanges import exchange_of
 from coshard.schedule.wire import COUNTS, SUMMARY
 from coshard.topology.machine import Machine
+from coshard.workload.codecs import Formats
 from coshard.workload.table import Table
 
 
@@ -18,35 +19,39 @@ def traffic_matrix(
     layouts: Mapping[str, Layout],
     machine: Machine,
     batch_size: int,
-    exchange_bytes: int,
+    formats: Formats,
 ) -> Floats:
     """`[sender, receiver]`: ids, vectors, their gradients, and replicas' sums, as our sharders send them."""
-    world, local = machine.world_size, machine.pod_ranks
+    world = machine.world_size
+    local = machine.pod_ranks
     readers = np.arange(world)
     sent = np.full((world, world), float(SUMMARY.itemsize * len({t.collection for t in tables.values()})))
-    both_ways = np.zeros_like(sent)
+    values = np.zeros_like(sent)
     for name, table in tables.items():
-        layout, bags = layouts[name], outputs_of(table, batch_size)
+        layout = layouts[name]
+        bags = outputs_of(table, batch_size)
         # `[relay, reader]` for each band of columns: one sum covers all of the band's rows on a host.
         summed: dict[range, Mask] = {}
         for strip in layout.strips(table.shape):
             asked = demand(table, strip.rows, strip.cuts, exchange_of(table, layout.exchange), batch_size, 1)
-            vector_bytes = len(strip.columns) * exchange_bytes
+            width = len(strip.columns)
             present = np.flatnonzero(asked.rows)
             holders = _holder_by_reader(strip, present, world, local)
             sent[readers, holders] += asked.id_bytes[present, None]
             if layout.reduction == "host":
                 relays = relay_of(holders, readers, local)
-                np.add.at(both_ways, (holders, relays), asked.vectors[present, None] * vector_bytes)
+                np.add.at(values, (holders, relays), asked.vectors[present, None] * width)
                 summed.setdefault(strip.columns, np.zeros(sent.shape, dtype=bool))[relays, readers] = True
             else:
-                both_ways[holders, readers] += asked.vectors[present, None] * vector_bytes
+                values[holders, readers] += asked.vectors[present, None] * width
             if strip.copies > 1 and not table.inference:
-                _add_replica_sums(sent, strip, asked.rows * gradient_bytes(table, len(strip.columns)))
+                _add_replica_sums(sent, strip, asked.rows * gradient_bytes(table, width))
         for columns, has_sum in summed.items():
-            both_ways += has_sum * bags * len(columns) * exchange_bytes
+            values += has_sum * bags * len(columns)
             sent += has_sum.T * COUNTS.itemsize * len(table.pooling_factors)
-    sent += both_ways + both_ways.T * (not any(table.inference for table in tables.values()))
+    sent += values * formats.forward.value_bytes
+    if not any(table.inference for table in tables.values()):
+        sent += values.T * formats.backward.value_bytes
     np.fill_diagonal(sent, 0)
     return sent
 

@@ -1,5 +1,6 @@
 """The kinds of load that a shard puts on ranks, and what every set of formulas answers."""
 
+from collections.abc import Mapping
 from enum import IntEnum, auto
 from typing import NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ from coshard.workload.model import Pipeline
 from coshard.workload.table import Table
 
 # Raise this whenever a formula or a set of candidates changes: stored bounds are then made anew.
-COST_MODEL_REVISION = 3
+COST_MODEL_REVISION = 4
 
 # The batches whose ids a rank holds at once. The prefetcher also needs a burst of 7 times a batch's ids for
 # a cached table. Both are as in TorchRec's `calculate_pipeline_io_cost`.
@@ -42,7 +43,9 @@ class Load(IntEnum):
     VECTORS_NEAR = auto()
     VECTORS_FAR = auto()
     # Only for formulas in which gradients cost something else than their vectors.
-    GRADIENTS = auto()
+    GRADIENTS_RELAY = auto()
+    GRADIENTS_NEAR = auto()
+    GRADIENTS_FAR = auto()
     ALL_REDUCE = auto()
     COPIES_NEAR = auto()
     COPIES_FAR = auto()
@@ -54,6 +57,12 @@ class Load(IntEnum):
     HOST = auto()
 
 
+# The load of the gradients that return along each load of vectors.
+GRADIENTS_OF = {
+    Load.RELAY: Load.GRADIENTS_RELAY,
+    Load.VECTORS_NEAR: Load.GRADIENTS_NEAR,
+    Load.VECTORS_FAR: Load.GRADIENTS_FAR,
+}
 DEVICE_MEMORY = (Load.WEIGHTS, Load.STATE, Load.ID_MAP, Load.GROWTH, Load.BUFFERS)
 # What a table keeps from step to step.
 STORED = [Load.WEIGHTS, Load.STATE, Load.ID_MAP, Load.HOST]
@@ -89,8 +98,13 @@ class Formulas(Protocol):
     def network(self) -> Network: ...
 
     @property
-    def gradient_loads(self) -> tuple[Load, ...]:
-        """The loads that make up the backward exchange."""
+    def gradient_loads(self) -> Mapping[Load, Load]:
+        """For each load of vectors, that of their gradients. It is the same one if they cost the same."""
+        ...
+
+    @property
+    def counts_readers(self) -> bool:
+        """Whether an exchange also waits for its busiest reader, and not only for its busiest holder."""
         ...
 
     @property

@@ -1,25 +1,36 @@
 """Coshard's own formulas. They count the work that a shard causes, and multiply it by the machine's rates."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from coshard.arrays import Floats
-from coshard.cost.loads import BATCHES_IN_FLIGHT, Load, Priced, add_growth, cache_bytes, prefetch_bytes
+from coshard.cost.loads import (
+    BATCHES_IN_FLIGHT,
+    GRADIENTS_OF,
+    Load,
+    Priced,
+    add_growth,
+    cache_bytes,
+    prefetch_bytes,
+)
 from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.cost.traffic import gradient_bytes, lookups_of, outputs_of, ring_bytes
 from coshard.placement.buckets import BUCKET_ROWS
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
+from coshard.workload.codecs import PLAIN, Format, Formats
 from coshard.workload.dynamic import DynamicUse
 from coshard.workload.model import Pipeline
 from coshard.workload.table import Table
 
-# A warp reads 32 fp32 values at once, so a narrower row costs as much; TorchRec assumes the same.
-# A CPU reads cache lines.
-_LEAST_READ_BYTES = {True: 64, False: 128}
+# A narrower row costs as much. A device reads its own memory by the sector, and its host's by the line.
+_CPU_LINE_BYTES = 64
+_SECTOR_BYTES = 32
+_DEVICE_LINE_BYTES = 128
 # A holder keeps an int64 for each id and for each vector. Sorting them for the update takes three more for
 # each id, and the message that brought them about one.
 _HELD_BYTES_PER_ID = 8
@@ -35,12 +46,18 @@ _RESOLVING_BYTES_PER_ID = 40
 class NativeFormulas:
     machine: Machine
     batch_size: int
-    exchange_bytes: int = 4
+    formats: Formats = PLAIN
     pipeline: Pipeline = "none"
     name: str = "coshard"
     pools_host_memory: bool = True
     rates_the_busiest_rank: bool = False
-    gradient_loads: tuple[Load, ...] = (Load.VECTORS_NEAR, Load.VECTORS_FAR)
+    counts_readers: bool = True
+
+    @cached_property
+    def gradient_loads(self) -> Mapping[Load, Load]:
+        if self.formats.forward.value_bytes == self.formats.backward.value_bytes:
+            return {load: load for load in GRADIENTS_OF}
+        return GRADIENTS_OF
 
     @cached_property
     def network(self) -> Network:
@@ -54,8 +71,8 @@ class NativeFormulas:
         self._add_lookups(priced.held, table, shards)
         if table.dynamic:
             self._add_map(priced.held, table, table.dynamic, shards)
-        self._add_exchanges(priced, table, shards)
         self._add_asking(priced.asked, table, shards)
+        self._add_exchanges(priced, table, shards)
         if not table.inference:
             self._add_updates(priced.held, table, shards)
             self._add_copies(priced.held, table, shards)
@@ -85,13 +102,18 @@ class NativeFormulas:
         held[Load.BUFFERS] += ids * _RESOLVING_BYTES_PER_ID
 
     def _add_lookups(self, held: Floats, table: Table, shards: Shards) -> None:
-        rates, served = self.machine.work_rates, shards.served
-        ids, vectors, read = served * shards.ids, served * shards.vectors, self._read_bytes(table, shards)
-        vector_bytes, stored = vectors * 4 * shards.width, held[Load.WEIGHTS]
-        uncached = shards.touched * read * stored / np.maximum(stored + rates.cache_bytes, 1)
+        rates = self.machine.work_rates
+        served = shards.served
+        ids = served * shards.ids
+        vectors = served * shards.vectors
+        vector_bytes = vectors * 4 * shards.width
+        read = self._read_bytes(table, shards)
+        # The processor's cache keeps the hottest rows. Any other row comes from memory each time it is read.
+        kept = rates.cache_bytes / np.maximum(held[Load.WEIGHTS] + rates.cache_bytes, 1)
+        misses = np.maximum(shards.touched * (1 - kept), ids * _share_beyond(table, kept))
         held[Load.UNPACKING] = ids * rates.route_id
-        held[Load.LOOKUP] = ids * (rates.lookup_id + read * rates.lookup_byte) + uncached * rates.miss_byte
-        held[Load.LOOKUP] += vector_bytes * rates.write_byte
+        held[Load.LOOKUP] = ids * (rates.lookup_id + read * rates.lookup_byte)
+        held[Load.LOOKUP] += misses * read * rates.miss_byte + vector_bytes * rates.write_byte
         requests = ids * _HELD_BYTES_PER_ID + vectors * _BYTES_PER_BAG
         # What a holder looks up for itself is counted among what it receives.
         held[Load.BUFFERS] = (
@@ -99,8 +121,10 @@ class NativeFormulas:
         )
 
     def _add_updates(self, held: Floats, table: Table, shards: Shards) -> None:
-        rates, optimizer = self.machine.work_rates, table.optimizer or "sgd"
-        ids, read = shards.served * shards.ids, self._read_bytes(table, shards)
+        rates = self.machine.work_rates
+        optimizer = table.optimizer or "sgd"
+        ids = shards.served * shards.ids
+        read = self._read_bytes(table, shards)
         each_row = rates.row_update[optimizer] + table.row_bytes(shards.width) * rates.row_byte[optimizer]
         held[Load.UPDATE] = (
             shards.served * shards.vectors * 4 * shards.width * rates.gradient_byte
@@ -116,20 +140,42 @@ class NativeFormulas:
         held[Load.BUFFERS] += ids * _SORTING_BYTES_PER_ID
 
     def _add_exchanges(self, priced: Priced, table: Table, shards: Shards) -> None:
-        held, near_bw, far_bw = priced.held, self.network.near.bandwidth, self.network.far.bandwidth
-        pod_ranks, served = self.machine.pod_ranks, shards.served
-        is_relayed, sent = shards.relays > 0, shards.vectors * shards.width * self.exchange_bytes
+        held = priced.held
+        near_bw = self.network.near.bandwidth
+        far_bw = self.network.far.bandwidth
+        pod_ranks = self.machine.pod_ranks
+        is_relayed = shards.relays > 0
         held[Load.IDS_NEAR] = shards.id_bytes * shards.near / near_bw
         held[Load.IDS_FAR] = shards.id_bytes * shards.far / far_bw
-        held[Load.VECTORS_NEAR] = ~is_relayed * sent * shards.near / near_bw
-        held[Load.VECTORS_FAR] = ~is_relayed * sent * shards.far / far_bw
-        # Each reader's relay is the rank of this pod that has the reader's place in its own.
-        held[Load.RELAY] = is_relayed * sent * served * (pod_ranks - 1) / pod_ranks / near_bw
-        summed = is_relayed * served * shards.vectors * 4 * shards.width
-        held[Load.ASSEMBLY] = _passes(table) * summed * self.machine.work_rates.gather_byte
+        # These count values. Each reader's relay is the rank of this pod that has its place in its own.
+        reply = shards.vectors * shards.width
+        near = ~is_relayed * reply * shards.near
+        far = ~is_relayed * reply * shards.far
+        to_relays = is_relayed * reply * shards.served * (pod_ranks - 1) / pod_ranks
         sums = is_relayed * outputs_of(table, self.batch_size) * shards.width * shards.far / pod_ranks
-        priced.relayed[Load.VECTORS_FAR] = sums * self.exchange_bytes / far_bw
+        directions = [({load: load for load in GRADIENTS_OF}, self.formats.forward)]
+        if not table.inference:
+            directions.append((dict(self.gradient_loads), self.formats.backward))
+        for loads, sent_as in directions:
+            held[loads[Load.VECTORS_NEAR]] = near * sent_as.value_bytes / near_bw
+            held[loads[Load.VECTORS_FAR]] = far * sent_as.value_bytes / far_bw
+            held[loads[Load.RELAY]] = to_relays * sent_as.value_bytes / near_bw
+            priced.relayed[loads[Load.VECTORS_FAR]] = sums * sent_as.value_bytes / far_bw
+        summed = is_relayed * shards.served * 4 * reply
+        held[Load.ASSEMBLY] = _passes(table) * summed * self.machine.work_rates.gather_byte
         priced.relayed[Load.BUFFERS] = 2 * 4 * sums
+
+        # A value is encoded at one end of its trip, and decoded at the other.
+        converting = sum(self._conversion_ms(sent_as) for _, sent_as in directions)
+        held[Load.ASSEMBLY] += (near + far + 2 * to_relays) * converting
+        priced.relayed[Load.ASSEMBLY] = 2 * sums * converting
+        priced.asked[Load.ASSEMBLY] += (near + far) * shards.copies / self.machine.world_size * converting
+
+    def _conversion_ms(self, sent_as: Format) -> float:
+        """For one value, from fp32 or to it. A copy's rate is for a byte that is both read and written."""
+        if sent_as == PLAIN.forward:
+            return 0.0
+        return (4 + sent_as.value_bytes) / 2 * self.machine.work_rates.gather_byte
 
     def _add_asking(self, asked: Floats, table: Table, shards: Shards) -> None:
         """The work of the rank that asks. It adds up over shards, however they are grouped in regions."""
@@ -179,8 +225,7 @@ class NativeFormulas:
         held[Load.BUFFERS] += 2 * gradient
 
     def _move_to_host(self, held: Floats, table: Table, shards: Shards) -> None:
-        """The device's own cache serves a row's repeats, so each distinct row crosses to it at most once."""
-        in_host, is_cached, bandwidth = shards.in_host > 0, shards.cached > 0, self.machine.fetch_bw
+        in_host = shards.in_host > 0
         # fbgemm keeps a state of one value a row on the device, and any other beside the weights.
         state = (table.optimizer != "rowwise_adagrad") * table.state_bytes(shards.width)
         held[Load.HOST] = in_host * (held[Load.WEIGHTS] + shards.rows * state)
@@ -191,28 +236,37 @@ class NativeFormulas:
                 held[Load.HOST] += in_host * held[load]
                 held[load, in_host] = 0
         held[Load.WEIGHTS, in_host] = cache_bytes(shards, table.weight_bytes(shards.width))[in_host]
-
-        ids, read = shards.served * shards.ids, self._read_bytes(table, shards)
-        misses = ids * (
-            1
-            - by_frequency(table.access, table.num_embeddings).mass_below(
-                shards.cached * table.num_embeddings
-            )
-        )
-        fetched = np.minimum(misses, shards.touched * (1 - shards.cached)) * read / bandwidth
-        # In training, filling the cache also writes back the rows that it evicts.
-        held[Load.CACHE_FILL] = is_cached * (
-            _passes(table) * fetched + shards.touched * self.machine.work_rates.cache_row
-        )
-        held[Load.LOOKUP] += (in_host & ~is_cached) * fetched
+        held[Load.BUFFERS] += prefetch_bytes(shards, shards.served * shards.ids, self.pipeline)
+        self._add_fetches(held, table, shards)
         if not table.inference:
-            held[Load.UPDATE] += (
-                in_host & ~is_cached
-            ) * fetched + in_host * shards.touched * state / bandwidth
-        held[Load.BUFFERS] += prefetch_bytes(shards, ids, self.pipeline)
+            held[Load.UPDATE] += in_host * shards.touched * state / self.machine.fetch_bw
+
+    def _add_fetches(self, held: Floats, table: Table, shards: Shards) -> None:
+        """Of weights in host memory. The link works both ways at once, so a row that goes back is free."""
+        rates = self.machine.work_rates
+        ids = shards.served * shards.ids
+        row_ms = np.maximum(table.weight_bytes(shards.width), _DEVICE_LINE_BYTES) / self.machine.fetch_bw
+        is_cached = shards.cached > 0
+        is_direct = (shards.in_host > 0) & ~is_cached
+        # Without a cache, a lookup reads through the link for each id, and an update for each distinct row.
+        direct = np.maximum(ids * rates.host_read_share, shards.touched) * row_ms
+        held[Load.LOOKUP] += is_direct * direct
+        if not table.inference:
+            held[Load.UPDATE] += is_direct * shards.touched * row_ms
+        fetched = np.minimum(ids * _share_beyond(table, shards.cached), shards.touched * (1 - shards.cached))
+        filling = fetched * row_ms + shards.touched * rates.cache_row
+        # No published lookup is slower behind a cache. One too small to help costs what having none does.
+        held[Load.CACHE_FILL] = is_cached * np.minimum(filling, direct)
 
     def _read_bytes(self, table: Table, shards: Shards) -> Floats:
-        return np.maximum(table.weight_bytes(shards.width), _LEAST_READ_BYTES[self.machine.on_cpu])
+        least = _CPU_LINE_BYTES if self.machine.on_cpu else _SECTOR_BYTES
+        return np.maximum(table.weight_bytes(shards.width), least)
+
+
+def _share_beyond(table: Table, hottest: Floats) -> Floats:
+    """The share of the lookups that is not for this share of the rows, the most frequent ones."""
+    rows = table.num_embeddings
+    return np.maximum(1 - by_frequency(table.access, rows).mass_below(hottest * rows), 0)
 
 
 def _stored_rows(table: Table, shards: Shards) -> Floats:

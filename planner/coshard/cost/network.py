@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import log2
 
 import numpy as np
 
@@ -57,7 +58,10 @@ class Network:
     @classmethod
     def of(cls, machine: Machine) -> Network:
         near = Transport.of(machine.near_bw, machine.latency, machine.all_to_all)
-        far = Transport.of(machine.inter_host_bw, max(machine.inter_host_latency or 0, near.curve.latency))
+        crossing = max(machine.inter_host_latency or 0, near.curve.latency)
+        # An all-to-all has a message for each peer, and a rank's link starts them one after another.
+        far_peers = machine.world_size - machine.pod_ranks
+        far = Transport.of(machine.inter_host_bw, crossing + far_peers * machine.peer_latency)
         points = None if machine.all_reduce_bw else machine.all_reduce
         inside = Transport.of(machine.all_reduce_bw or machine.near_bw, machine.latency, points)
         if machine.pods == 1:
@@ -65,7 +69,8 @@ class Network:
         # NCCL runs one ring through each device's own link between hosts, so their bandwidths add up.
         between = machine.inter_host_bw * machine.pod_ranks
         rings = between if machine.pod_ranks == 1 else min(between, inside.bandwidth)
-        latency = max(far.curve.latency, inside.curve.latency)
+        # A small all-reduce goes up a tree of the pods, and down again.
+        latency = max(crossing, inside.curve.latency) + log2(machine.pods) * machine.hop_latency
         return cls(near, far, Transport.of(machine.inter_host_all_reduce_bw or rings, latency))
 
     def latency(self, machine: Machine) -> float:

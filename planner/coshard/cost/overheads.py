@@ -9,6 +9,9 @@ class Overhead(NamedTuple):
 
     `calls` are what a calibration's `stack` rate is paid for. `headers` are the collectives among
     `collectives` that carry only counts, and so cost their latency alone.
+
+    The device takes a fixed time over a call, however little it is given. `kernels` has the phase of each
+    such call, and `sorts` that of each sort, which is a long chain of small kernels.
     """
 
     name: str
@@ -18,3 +21,5 @@ class Overhead(NamedTuple):
     collectives: int = 0
     headers: int = 0
     calls: int = 0
+    kernels: tuple[str, ...] = ()
+    sorts: tuple[str, ...] = ()

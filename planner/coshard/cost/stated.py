@@ -17,22 +17,23 @@ def stated_loads(option: StatedOption, formulas: Formulas) -> Floats:
         values = [float(getattr(shard, name)) for shard in option.shards]
         return np.repeat(values, [shard.count for shard in option.shards])
 
-    loads, forward, backward = (
-        np.zeros((len(Load), option.count)),
-        column("forward_ms"),
-        column("backward_ms"),
-    )
-    loads[Load.LOOKUP], loads[Load.UPDATE] = column("lookup_ms"), column("update_ms")
+    loads = np.zeros((len(Load), option.count))
+    forward = column("forward_ms")
+    backward = column("backward_ms")
+    loads[Load.LOOKUP] = column("lookup_ms")
+    loads[Load.UPDATE] = column("update_ms")
     loads[Load.CACHE_FILL] = column("prefetch_ms")
     if option.sharding_type == "data_parallel":
         loads[Load.ALL_REDUCE] = forward + backward
-    elif Load.GRADIENTS in formulas.gradient_loads:
-        loads[Load.VECTORS_NEAR], loads[Load.GRADIENTS] = forward, backward
+    elif formulas.gradient_loads[Load.VECTORS_NEAR] is Load.GRADIENTS_NEAR:
+        loads[Load.VECTORS_NEAR] = forward
+        loads[Load.GRADIENTS_NEAR] = backward
     else:
         # These formulas charge one load for both directions.
         loads[Load.VECTORS_NEAR] = np.where(backward > 0, (forward + backward) / 2, forward)
     if formulas.machine.on_cpu:
         loads[Load.WEIGHTS] = column("hbm_bytes") + column("ddr_bytes")
     else:
-        loads[Load.WEIGHTS], loads[Load.HOST] = column("hbm_bytes"), column("ddr_bytes")
+        loads[Load.WEIGHTS] = column("hbm_bytes")
+        loads[Load.HOST] = column("ddr_bytes")
     return loads

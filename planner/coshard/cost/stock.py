@@ -1,12 +1,21 @@
 """The costs that TorchRec's estimators give its stock sharders, less the faults in docs/cost-model.md."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from coshard.arrays import Floats
-from coshard.cost.loads import BATCHES_IN_FLIGHT, Load, Priced, add_growth, cache_bytes, prefetch_bytes
+from coshard.cost.loads import (
+    BATCHES_IN_FLIGHT,
+    GRADIENTS_OF,
+    Load,
+    Priced,
+    add_growth,
+    cache_bytes,
+    prefetch_bytes,
+)
 from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.cost.traffic import bags_by_feature, lookups_of
@@ -37,15 +46,22 @@ class StockFormulas:
     pools_host_memory: bool = False
     # TorchRec prints that figure for every plan, so ours should not look slower there than its own.
     rates_the_busiest_rank: bool = True
-    gradient_loads: tuple[Load, ...] = (Load.GRADIENTS,)
+    counts_readers: bool = False
+
+    @property
+    def gradient_loads(self) -> Mapping[Load, Load]:
+        return GRADIENTS_OF
 
     @cached_property
     def network(self) -> Network:
         return Network.of(self.machine)
 
     def price(self, table: Table, shards: Shards) -> Priced:
-        machine, width, priced = self.machine, shards.width, Priced.zeros(shards)
-        held, is_replicated = priced.held, shards.copies > 1
+        machine = self.machine
+        width = shards.width
+        priced = Priced.zeros(shards)
+        held = priced.held
+        is_replicated = shards.copies > 1
         served = np.where(is_replicated, 1, machine.world_size)
         ids = (
             served * (shards.share if table.access else 1 / shards.parts) * lookups_of(table, self.batch_size)
@@ -53,7 +69,8 @@ class StockFormulas:
         bags = served * sum(bags * min(1.0, each) for bags, each in bags_by_feature(table, self.batch_size))
         output = (bags if table.pooled else ids) * width * (2 if table.data_type == "fp16" else 4)
 
-        speed, has_whole_rows = self._kernel_speed(shards), (shards.parts == 1) & ~is_replicated
+        speed = self._kernel_speed(shards)
+        has_whole_rows = (shards.parts == 1) & ~is_replicated
         read = np.where(has_whole_rows, np.maximum(width, _LEAST_LOOKUP_WIDTH), width)
         lookup = (ids * (_ID_BYTES * (1 + table.weighted) + table.weight_bytes(read)) + output) / speed
         penalty = np.where(width >= 64, _HALF_BLOCK_PENALTY, _QUARTER_BLOCK_PENALTY)
@@ -65,9 +82,10 @@ class StockFormulas:
         held[Load.UPDATE] = held[Load.LOOKUP] * backward + replicated * _DENSE_OPTIMIZER_PASSES / speed
         held[Load.ALL_REDUCE] = replicated * self._all_reduce_ms_per_byte()
         held[Load.VECTORS_NEAR] = ~is_replicated * output * self._exchange_ms_per_byte(shards)
-        held[Load.GRADIENTS] = held[Load.VECTORS_NEAR] + (shards.parts > 1) * output * _BATCHED_COPY / speed
+        copying = (shards.parts > 1) * output * _BATCHED_COPY / speed
+        held[Load.GRADIENTS_NEAR] = held[Load.VECTORS_NEAR] + copying
         if table.inference:
-            held[[Load.UPDATE, Load.ALL_REDUCE, Load.GRADIENTS]] = 0
+            held[[Load.UPDATE, Load.ALL_REDUCE, Load.GRADIENTS_NEAR]] = 0
         buffers = BATCHES_IN_FLIGHT[self.pipeline] * np.ceil(ids * _ID_BYTES) + np.ceil(output)
         held[Load.BUFFERS] = (buffers + prefetch_bytes(shards, ids, self.pipeline)) * (shards.rows > 0)
         self._add_storage(held, table, shards)

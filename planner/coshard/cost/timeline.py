@@ -21,8 +21,8 @@ from coshard.cost.network import Curve
 from coshard.cost.overheads import Overhead
 from coshard.workload.model import Pipeline, Workload
 
-# In the order of a step. `overhead` is a calibration's fixed costs, and `host` is the time for which the
-# devices idle because the host cannot issue the step any faster.
+# In the order of a step. `overhead` is a calibration's other fixed costs, and `host` is the time for which
+# the devices idle because the host cannot issue the step any faster.
 PHASES = (
     *("routing", "ids_exchange", "prefetch", "lookup", "forward_exchange", "assembly", "dense"),
     *("backward_exchange", "all_reduce", "update", "overhead", "host"),
@@ -37,7 +37,7 @@ _COMPUTING = {
     "update": (Load.UPDATE,),
 }
 _ON_LINKS = [load for load in Load if Load.IDS_NEAR <= load < Load.WEIGHTS]
-FAR_LOADS = (Load.IDS_FAR, Load.VECTORS_FAR, Load.COPIES_FAR)
+FAR_LOADS = (Load.IDS_FAR, Load.VECTORS_FAR, Load.GRADIENTS_FAR, Load.COPIES_FAR)
 _BACKWARD = ("backward_exchange", "all_reduce")
 _RUN_AHEAD: dict[Pipeline, tuple[str, ...]] = {
     "none": (),
@@ -47,7 +47,10 @@ _RUN_AHEAD: dict[Pipeline, tuple[str, ...]] = {
 
 
 class Stream(NamedTuple):
-    """`loads` are those that it can put on links. With `prefetches`, a pipeline can fill its caches early."""
+    """`loads` are those that it can put on links, gradients aside.
+
+    With `prefetches`, a pipeline can fill its caches early.
+    """
 
     collection: Hashable
     sharding_type: str
@@ -99,10 +102,21 @@ class Clock:
         times = [curve(load) * (load > 0) for curve, load in zip(self.curves, loads, strict=False)]
         return np.array([np.max([times[each] for each in phase.resources], axis=0) for phase in self.phases])
 
+    def fixed_costs(self, overhead: Overhead) -> list[tuple[str, float]]:
+        """Phases, each with the ms that the overhead adds to it."""
+        rates = self.machine.work_rates
+        return [
+            ("ids_exchange", overhead.headers * self.formulas.network.latency(self.machine)),
+            ("overhead", overhead.calls * rates.stack),
+            *((phase, rates.kernel_call) for phase in overhead.kernels),
+            *((phase, rates.sort_call) for phase in overhead.sorts),
+        ]
+
     def fixed_ms(self, overhead: Overhead) -> tuple[float, float]:
-        """What it adds to the exchange of ids, and to the phase `overhead`."""
-        latency = self.formulas.network.latency(self.machine)
-        return overhead.headers * latency, overhead.calls * self.machine.work_rates.stack
+        """What it adds to the phases that run ahead, and to the others."""
+        costs = self.fixed_costs(overhead)
+        ahead = sum(ms for name, ms in costs if name in self._run_ahead)
+        return ahead, sum(ms for name, ms in costs if name not in self._run_ahead)
 
     def issue_ms(self, overhead: Overhead) -> float:
         issued = overhead.launches + overhead.collectives
@@ -116,9 +130,8 @@ class Clock:
         }
         for phase, ms in zip(self.phases, self.durations(tops).tolist(), strict=True):
             lengths[phase.name] += ms
-        for headers_ms, calls_ms in sorted(map(self.fixed_ms, overheads)):
-            lengths["ids_exchange"] += headers_ms
-            lengths["overhead"] += calls_ms
+        for name, ms in sorted(cost for each in overheads for cost in self.fixed_costs(each)):
+            lengths[name] += ms
         ahead = sum(lengths[name] for name in self._run_ahead)
         hidden = min(ahead, self.dense_ms)
         exposed = lengths | {name: lengths[name] * (1 - hidden / ahead) for name in self._run_ahead if ahead}
@@ -126,18 +139,18 @@ class Clock:
         exposed["host"] = max(0.0, issue_ms - sum(exposed.values()))
         return Timeline(exposed, lengths, hidden, issue_ms)
 
-    def runs_ahead(self, name: str) -> bool:
-        return name in self._run_ahead
-
     def _add(self, stream: Stream) -> dict[Load, int]:
         """Makes the stream's resources and phases, and says where each of its loads goes."""
-        network, names = self.formulas.network, list(_COMPUTING)
+        network = self.formulas.network
+        names = list(_COMPUTING)
+        back = self.formulas.gradient_loads
+        carried = {*stream.loads, *(back[load] for load in stream.loads if load in back)}
         at = {load: names.index(name) for name, loads in _COMPUTING.items() for load in loads}
         at[Load.CACHE_FILL] = names.index(
             "prefetch" if stream.prefetches and "prefetch" in self._run_ahead else "lookup"
         )
         for load in _ON_LINKS:
-            if load in stream.loads and (self.machine.pods > 1 or load not in FAR_LOADS):
+            if load in carried and (self.machine.pods > 1 or load not in FAR_LOADS):
                 at[load] = len(self.curves)
                 transport = network.far if load in FAR_LOADS else network.near
                 self.curves.append((network.all_reduce if load is Load.ALL_REDUCE else transport).curve)
@@ -147,8 +160,8 @@ class Clock:
             ("ids_exchange", (Load.IDS_NEAR, Load.IDS_FAR)),
             ("forward_exchange", (Load.RELAY,)),
             ("forward_exchange", (Load.VECTORS_NEAR, Load.VECTORS_FAR)),
-            ("backward_exchange", self.formulas.gradient_loads),
-            ("backward_exchange", (Load.RELAY,)),
+            ("backward_exchange", (back[Load.VECTORS_NEAR], back[Load.VECTORS_FAR])),
+            ("backward_exchange", (back[Load.RELAY],)),
             ("all_reduce", (Load.ALL_REDUCE,)),
             ("all_reduce", copies),
             ("all_reduce", copies),

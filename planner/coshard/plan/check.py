@@ -33,7 +33,7 @@ def problems(plan: Plan) -> list[str]:
         plan.has_one_type
         and len({kind_of(plan.layouts[name], t.shape) for name, t in plan.tables.items()}) > 1
     ):
-        found.append("the tables have different sharding types, which Rec SDK's docs forbid")
+        found.append("the tables have different sharding types, and the plan was made for one; plan again")
     return found
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from coshard.arrays import Floats, Ints, significant
-from coshard.cost.loads import DEVICE_MEMORY, Load
+from coshard.cost.loads import DEVICE_MEMORY, GRADIENTS_OF, Load
 from coshard.cost.overheads import Overhead
-from coshard.cost.shards import place
+from coshard.cost.shards import Band, place
 from coshard.cost.stated import stated_loads
 from coshard.cost.timeline import DEVICE, FAR_LOADS, HOST, PHASES, Clock, Stream, Timeline
 from coshard.placement.layout import Layout
@@ -19,7 +19,8 @@ from coshard.targets import STATED, target_of
 from coshard.targets.base import Target
 from coshard.targets.stated import chosen_option, shard_ranks, stream_type
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.codecs import ExchangeDtype, Formats
+from coshard.workload.model import Workload
 from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
 
@@ -53,7 +54,10 @@ class CostModel:
         exchange_dtype: ExchangeDtype,
         as_one: bool = False,
     ) -> None:
-        self.machine, self._target, self._as_one = machine, target, as_one
+        self.machine = machine
+        self._target = target
+        self._as_one = as_one
+        self._formats = Formats.named(exchange_dtype)
         self.formulas = target.formulas(workload, machine, exchange_dtype)
         owners = {(self.target_of(table), self.collection_of(table)) for table in workload.tables}
         streams = sorted(
@@ -73,9 +77,11 @@ class CostModel:
             return LayoutCost(
                 *_by_rank(shard_ranks(table, layout), held), np.zeros(len(Load)), stream, frozenset()
             )
-        machine, target = self.machine, self.target_of(table)
+        machine = self.machine
+        target = self.target_of(table)
         placed = place(table, layout, machine, self.formulas.batch_size)
-        priced, holders = self.formulas.price(table, placed.shards), placed.holders
+        priced = self.formulas.price(table, placed.shards)
+        holders = placed.holders
         held = priced.held
         if layout.reduction == "host":
             # A relay sends one sum for a band of columns, however many of its regions are in the pod.
@@ -85,11 +91,15 @@ class CostModel:
             holders = np.append(holders, relays)
             held = np.hstack([held, priced.relayed[:, firsts].repeat(machine.pod_ranks, axis=1)])
         stream = target.stream(table, placed.bands, machine, self.collection_of(table))
-        overheads = (
-            each for band in set(placed.bands) for each in target.overheads(table, band, stream, machine)
-        )
+        overheads = (each for band in set(placed.bands) for each in self.overheads(table, band, stream))
         asked = (priced.asked / placed.shards.copies).sum(axis=1)
         return LayoutCost(*_by_rank(holders, held), asked, stream, frozenset(overheads))
+
+    def overheads(self, table: Table, band: Band, stream: Stream) -> Iterator[Overhead]:
+        target = self.target_of(table)
+        yield from target.overheads(table, band, stream, self.machine)
+        if band.copies < self.machine.world_size:
+            yield from target.conversions(table, stream, self._formats)
 
     def stated(self, table: Table, option: StatedOption) -> tuple[Floats, Stream]:
         """The `[Load, shard]` that the table's own sharder states, which is taken to be all that it costs."""
@@ -201,9 +211,10 @@ class Estimate:
 
         Links work both ways at once, and a holder's traffic is spread evenly over the ranks at the other end.
         """
-        machine, loads = self.model.machine, self.resources.copy()
+        machine = self.model.machine
+        loads = self.resources.copy()
         for resource, load in enumerate(self.model.clock.load_of_resource):
-            if load in _TO_READERS and Load.GRADIENTS not in self.model.formulas.gradient_loads:
+            if load in _TO_READERS and self.model.formulas.counts_readers:
                 own = loads[resource]
                 in_pod = own.reshape(machine.pods, -1).sum(axis=1).repeat(machine.pod_ranks)
                 if load in FAR_LOADS:
@@ -213,7 +224,7 @@ class Estimate:
         return loads
 
 
-_TO_READERS = (Load.IDS_NEAR, Load.IDS_FAR, Load.RELAY, Load.VECTORS_NEAR, Load.VECTORS_FAR)
+_TO_READERS = (Load.IDS_NEAR, Load.IDS_FAR, *GRADIENTS_OF, *GRADIENTS_OF.values())
 # The keys of a rank's `ms` in `show --json`.
 _PHASE_BY_KEY = {
     name: name for name in ("lookup", "update", "routing", "assembly", "all_reduce", "prefetch")

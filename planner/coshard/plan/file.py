@@ -13,7 +13,8 @@ from coshard.placement.layout import Layout
 from coshard.plan.layout_data import LayoutData
 from coshard.targets.stated import shard_ranks
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtypeField, Workload
+from coshard.workload.codecs import ExchangeDtypeField
+from coshard.workload.model import Workload
 from coshard.workload.table import TargetField
 
 FORMAT = "coshard-plan"

@@ -23,12 +23,12 @@ from coshard.plan.estimate import CostModel, Estimate
 from coshard.plan.file import format_plan, parse_plan
 from coshard.plan.layout_data import layout_to_data
 from coshard.schedule.transfers import STAGING_BYTES
-from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.targets import target_named, target_of
 from coshard.targets.base import Target
 from coshard.targets.stated import chosen_option
 from coshard.topology.machine import Machine, Room
-from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.codecs import ExchangeDtype, Formats
+from coshard.workload.model import Workload
 from coshard.workload.table import Table, TargetName
 
 
@@ -94,7 +94,7 @@ class Plan:
     @property
     def has_one_type(self) -> bool:
         """Whether all tables must have the same sharding type."""
-        return self.runner.wants_one_type and not self.mix_types
+        return self.runner.offers_one_type and not self.mix_types
 
     @property
     def world_size(self) -> int:
@@ -152,7 +152,7 @@ class Plan:
         """`[sender, receiver]`: the modelled bytes of a step under Coshard's sharders."""
         batch_size = self.workload.local_batch_size(self.world_size)
         return traffic_matrix(
-            self.tables, self.layouts, self.machine, batch_size, EXCHANGE_BYTES[self.exchange_dtype]
+            self.tables, self.layouts, self.machine, batch_size, Formats.named(self.exchange_dtype)
         )
 
     @property

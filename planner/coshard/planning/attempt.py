@@ -29,11 +29,11 @@ class Attempt(NamedTuple):
     proved: bool
 
 
-def draft(workload: Workload, machine: Machine, target: TargetName, mix_types: bool = False) -> Plan:
+def draft(workload: Workload, machine: Machine, target: TargetName, mix_types: bool = True) -> Plan:
     """A plan with its inputs checked and no layouts yet."""
     runner = target_named(target)
     runner.check_inputs(workload, machine)
-    return Plan(workload, machine, target, {}, workload.exchange_dtype, mix_types and runner.wants_one_type)
+    return Plan(workload, machine, target, {}, workload.exchange_dtype, mix_types and runner.offers_one_type)
 
 
 def attempt(blank: Plan, progress: Progress = quiet, until_it_fits: bool = False) -> Attempt:
@@ -98,7 +98,5 @@ def spaces(plan: Plan) -> Iterator[tuple[Space, Keep]]:
     by_type: list[Keep] = [lambda recipe: recipe.copies == 1, lambda recipe: recipe.copies > 1]
     recipes = [[ways[0].variant.recipe for ways in each.ways] for each in everything.candidates]
     if not (possible := [keep for keep in by_type if all(any(map(keep, each)) for each in recipes)]):
-        raise InputError(
-            "the constraints mix sharding types, which Rec SDK's docs forbid; pass --mix-types to try"
-        )
+        raise InputError("the constraints mix sharding types, so leave out --one-type")
     yield from ((Space.of(plan, keep), keep) for keep in possible)

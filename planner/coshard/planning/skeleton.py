@@ -180,9 +180,7 @@ class Skeleton:
         key = recipe.names, recipe.widths, recipe.copies, recipe.parts > 1, variant.exchange
         if key not in known:
             stored = (band._replace(in_host=tier is not None, cached=tier or 0.0) for band in bands)
-            overheads = (
-                o for band in stored for o in self._target.overheads(table, band, stream, self._model.machine)
-            )
+            overheads = (o for band in stored for o in self._model.overheads(table, band, stream))
             known[key] = frozenset({*overheads, *looks_of(variant, tier, table.embedding_dim)})
         return known[key]
 

@@ -25,7 +25,6 @@ SUMMARY = np.dtype([("longest_bag", np.int64), ("flags", np.int64)])
 COUNTS = np.dtype([("ids", np.int64), ("lengths", np.int64), ("vectors", np.int64)])
 WEIGHT_BYTES = 4
 RAW_ID_BYTES = 8
-EXCHANGE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Signal(IntFlag):

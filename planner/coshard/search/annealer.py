@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from coshard.arrays import Floats, Ints, Mask, edges_of
 from coshard.cost.timeline import DEVICE, HOST, Timeline
 from coshard.search import moves
-from coshard.search.board import CHARGE, GAUGES, OVERFLOW_WEIGHT, SHARPNESS, Board, Options, Scale
+from coshard.search.board import CHARGE, GAUGES, OVERFLOW_WEIGHT, SHARPNESS, SNUG, Board, Options, Scale
 from coshard.search.moves import BestSoFar, Goal, Odds, Run
 from coshard.search.problem import Choices, Problem
 from coshard.search.relaxation import Relaxed
@@ -47,7 +48,9 @@ class Annealer:
     def __init__(
         self, problem: Problem, guide: Relaxed, charges: tuple[Floats, Floats] | None = None
     ) -> None:
-        self.problem, self._guide, menu = problem, guide, problem.menu
+        self.problem = problem
+        self._guide = guide
+        menu = problem.menu
         self.items = len(problem.kind_of_item)
         self.unit_ms = max(guide.ms - problem.clock.dense_ms, float(guide.tops[:-1].sum()) / 20, 1e-9)
         # The search leaves out the resources that no option loads.
@@ -65,21 +68,27 @@ class Annealer:
         )
         share = np.sqrt(size[problem.kind_of_item])
         self._item_odds = np.append(0, np.cumsum(share + share.mean() / 2 + 1e-12))
-        doubt = _REGRET_SCALE * np.minimum(size, 0.1)[problem.kind_of_option] + 1e-9
-        regret = np.minimum(guide.regret / self.unit_ms / doubt, 100).astype(np.float32).astype(float)
-        self._chances = 1 / (1 + regret) ** 2 / np.sqrt(menu.piece_counts)
+        self._doubt = _REGRET_SCALE * np.minimum(size, 0.1)[problem.kind_of_option] + 1e-9
+        self._chances = self._chances_by(guide.regret)
         largest_first = np.argsort(-size[problem.kind_of_item], kind="stable")
         self._idle = Run(np.zeros(0, np.int64), np.zeros((0, 4)), 0.0, largest_first)
         self._seed = np.array([1], np.int64)
 
-    def pack(self, options: Ints, tops: Floats) -> Outcome:
+    def also_trying(self, mix: Relaxed) -> Annealer:
+        """The same, but as ready to try the options that this mix favours as those that its guide does."""
+        other = copy(self)
+        other._chances = np.maximum(self._chances, self._chances_by(mix.regret))
+        return other
+
+    def pack(self, options: Ints, tops: Floats, snug: bool = False) -> Outcome:
         """Places items with these options, aiming at `tops`: first those with the fewest bins, then the
         largest.
+
+        With `snug` it fills ranks one after another, which leaves whole ranks free for large pieces.
         """
-        problem, board = (
-            self.problem,
-            self._board(Choices(options, np.zeros(self.problem.first_slot[-1], np.int64))),
-        )
+        problem = self.problem
+        board = self._board(Choices(options, np.zeros(problem.first_slot[-1], np.int64)))
+        board.gauges[SNUG] = snug
         floors = problem.menu.everywhere[options].sum(axis=0)
         board.aims[:DEVICE] = np.maximum(tops - floors[:HOST], 0)[self._resources[:DEVICE]]
         shape = problem.menu.piece_shape[problem.menu.first_piece[options]]
@@ -116,6 +125,10 @@ class Annealer:
             stages=np.column_stack([sharpness, overflow_weight, prices, temperature]), work=float(work)
         )
         return self.judge(self._run(self._board(start), schedule, goal, allowed)[-1])
+
+    def _chances_by(self, regret: Floats) -> Floats:
+        regret = np.minimum(regret / self.unit_ms / self._doubt, 100).astype(np.float32).astype(float)
+        return 1 / (1 + regret) ** 2 / np.sqrt(self.problem.menu.piece_counts)
 
     def _settings(self, coldness: Floats) -> tuple[Floats, Floats, Floats]:
         """The sharpness, the weight of overflow and the temperature."""

@@ -91,8 +91,8 @@ class Board(NamedTuple):
     seed: Ints
 
 
-# The entries of `Board.gauges`.
-SHARPNESS, OVERFLOW_WEIGHT, PRICE, CHARGE, WORK, HOST_OVERFLOW, GAUGES = range(7)
+# The entries of `Board.gauges`. While `SNUG` is set, a piece prefers the fullest ranks that have room for it.
+SHARPNESS, OVERFLOW_WEIGHT, PRICE, CHARGE, WORK, HOST_OVERFLOW, SNUG, GAUGES = range(8)
 
 
 @compiled
@@ -203,7 +203,8 @@ def _harm(options: Options, scale: Scale, board: Board, shape: int, at: int, eno
             highest = max(highest, loads[resource, cells[position]])
         if resource < device:
             aim = board.aims[resource]
-            rise = max(highest + load - aim, 0.0) + _SPREADING * load * max(highest, 0.0) / (aim + load)
+            dislike = max(aim - highest if board.gauges[SNUG] else highest, 0.0)
+            rise = max(highest + load - aim, 0.0) + _SPREADING * load * dislike / (aim + load)
             harm += scale.worth[resource] * rise / scale.units[resource]
         else:
             unit, there = scale.units[resource], highest + board.floors[resource]

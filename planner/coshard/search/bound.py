@@ -150,10 +150,15 @@ class Tree:
         return spread.max() * relaxed.memory_prices[0], parts
 
     def _by_curve(self, node: Node, relaxed: Relaxed) -> tuple[float, list[Node]]:
-        resource = int(relaxed.underpriced.argmax())
-        (low, high), load = node.spans.get(resource, (0.0, np.inf)), float(relaxed.tops[resource])
-        parts = [node._replace(spans={**node.spans, resource: span}) for span in ((low, load), (load, high))]
-        return relaxed.underpriced[resource] * (low * 1.01 < load < high * 0.99), parts
+        """A line stands for a collective's curve. It is exact between two knots, so it is cut at one."""
+        for resource in np.argsort(-relaxed.underpriced[:-1], kind="stable").tolist():
+            low, high = node.spans.get(resource, (0.0, np.inf))
+            if knots := [load for load in self._problem.clock.curves[resource].loads if low < load < high]:
+                knot = knots[int(np.abs(np.array(knots) - relaxed.tops[resource]).argmin())]
+                halves = ((low, knot), (knot, high))
+                parts = [node._replace(spans={**node.spans, resource: span}) for span in halves]
+                return relaxed.underpriced[resource], parts
+        return 0.0, []
 
     def _by_toll(self, node: Node, relaxed: Relaxed) -> tuple[float, list[Node]]:
         needs_toll = self._relaxation.needs_toll

@@ -143,7 +143,8 @@ class Relaxation:
 
     def solve(self, node: Node, with_host: bool = True) -> Relaxed:
         """Without the host, it is the devices' time that is least. That is the better guide."""
-        problem, highs = self._problem, self._highs
+        problem = self._problem
+        highs = self._highs
         regret = np.where(node.allowed, 0.0, np.inf)
         if not problem.by_kind(np.logical_or, node.allowed).all():
             return Relaxed(np.inf, regret, regret, *[np.zeros(0)] * 5)
@@ -156,7 +157,8 @@ class Relaxation:
         for _ in range(_MOST_ROUNDS):
             self._enter(np.setdiff1d(entering, self._entered))
             highs.run()
-            solution, value = highs.getSolution(), highs.getInfo().objective_function_value
+            solution = highs.getSolution()
+            value = highs.getInfo().objective_function_value
             self.work += (
                 highs.getNumRow() * (20 + highs.getInfo().simplex_iteration_count)
                 + (self._own.size + self._shared.size) // 20
@@ -176,12 +178,14 @@ class Relaxation:
             if not len(np.setdiff1d(entering, self._entered)):
                 break
         # The program's value, less all that other options could gain at its prices, is a bound at any round.
-        ms, prices = (value + np.minimum(least, 0).sum()) * self.unit, np.maximum(-duals[:2], 0)
+        ms = (value + np.minimum(least, 0).sum()) * self.unit
+        prices = np.maximum(-duals[:2], 0)
         need = problem.by_kind(
             np.minimum, np.where(node.allowed, (self._memory * prices).sum(axis=1), np.inf)
         )
         regret = (regret - least[problem.kind_of_option]) * self.unit / problem.counts[problem.kind_of_option]
-        values, shares = np.array(solution.col_value), np.zeros(len(regret))
+        values = np.array(solution.col_value)
+        shares = np.zeros(len(regret))
         shares[self._entered] = values[self._first_option_column :]
         tops, headroom, underpriced = np.zeros((3, len(problem.clock.curves) + 1))
         tops[self._resources] = values[self._tops] * self._units
@@ -237,6 +241,7 @@ class Relaxation:
         is_needed[np.argsort(-self._least, kind="stable")[_MOST_KINDS_WITH_ROWS:], 1:] = False
         cells = [{floor: 1.0, top: -1.0} for floor, top in zip(self._floors, self._tops, strict=True)]
         self._device_row = self._row({self._tops[-1]: 1, self._lacks[-1]: -1}, most=1, least=1)
+        self._span_rows = [self._row({top: 1, self._lacks[-1]: -1}, most=np.inf) for top in self._tops[:-1]]
         self._rise_rows = [self._row(each) for each in cells]
         cells += [{toll: -1.0} for toll in self._tolls]
         self._own_rows = np.full(is_needed.shape, _NO_ROW)
@@ -245,7 +250,7 @@ class Relaxation:
         # A toll that some kind cannot do without is paid, whether or not that kind has rows.
         self._is_forced = np.asarray(self._problem.by_kind(np.logical_and, self.needs_toll).any(axis=0))
 
-    def _add_step_rows(self, headers: Floats, calls: Floats, issue: Floats) -> None:
+    def _add_step_rows(self, ahead: Floats, exposed: Floats, issue: Floats) -> None:
         clock, position = self._problem.clock, {int(r): at for at, r in enumerate(self._resources)}
         self._phase_rows = [
             (self._row({column: -1, self._tops[position[resource]]: 1}), position[resource])
@@ -259,7 +264,7 @@ class Relaxation:
         )
         for hides in (False, True):
             # With the dense model in the step, what runs ahead is left out; and the other way round.
-            tolls = calls + headers * (not (hides and clock.runs_ahead("ids_exchange")))
+            tolls = exposed + ahead * (not hides)
             cells = {column: 1.0 for column, phase in pairs if not (hides and phase.runs_ahead)}
             dense = clock.dense_ms / self.unit if hides else 0
             self._row(
@@ -270,7 +275,9 @@ class Relaxation:
 
     def _restrict(self, node: Node, with_host: bool) -> dict[int, tuple[float, float]]:
         """Returns the line that stands for each resource's curve."""
-        highs, curves, lines = self._highs, self._problem.clock.curves, {}
+        highs = self._highs
+        curves = self._problem.clock.curves
+        lines = {}
         highs.changeColCost(self._step, float(with_host))
         highs.changeColCost(self._device_step, float(not with_host))
         for toll, column in enumerate(self._tolls.tolist()):
@@ -282,11 +289,13 @@ class Relaxation:
         for row, resource, unit in zip(self._rise_rows, self._resources.tolist(), self._units, strict=True):
             highs.changeRowBounds(row, -np.inf, -node.rises.get(resource, 0.0) / unit)
         for row, at in self._phase_rows:
-            resource, toll = int(self._resources[at]), self._toll_of_resource[at]
+            resource = int(self._resources[at])
+            toll = self._toll_of_resource[at]
             if toll >= 0:
                 low, high = node.spans.get(resource, (0.0, np.inf))
                 intercept, slope = lines[resource] = line_under(curves[resource], low, high)
                 highs.changeColBounds(int(self._tops[at]), low / self.unit, np.inf)
+                highs.changeRowBounds(self._span_rows[at], -np.inf, high / self.unit)
                 highs.changeCoeff(row, int(self._tops[at]), slope)
                 highs.changeCoeff(row, int(self._tolls[toll]), 0 if low else intercept / self.unit)
                 highs.changeRowBounds(row, -np.inf, -intercept / self.unit if low else 0)

@@ -1,20 +1,22 @@
-"""The search from end to end: relax, round, anneal, drop overheads, simplify, and bound."""
+"""The search from end to end: relax, round, anneal, drop overheads, bound, start afresh, and simplify."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
-from coshard.arrays import Ints, Mask, starts_of
+from coshard.arrays import Mask
 from coshard.cost.overheads import Overhead
 from coshard.cost.timeline import DEVICE
 from coshard.search.annealer import Annealer, Outcome
 from coshard.search.bound import Tree
 from coshard.search.moves import Goal
+from coshard.search.packable import packable_mixes, packed, promise_ms, rounded
 from coshard.search.problem import Choices, Problem
-from coshard.search.relaxation import Relaxation, Relaxed
+from coshard.search.relaxation import Node, Relaxation, Relaxed
 from coshard.search.simplify import Simplifier
 
 Progress = Callable[[str], None]
@@ -28,7 +30,12 @@ _COST_OF_RELAXING = 25
 _RUN_PER_ITEM = 70_000
 _FEWEST_RUNS, _MANY_RUNS, _MOST_RUNS = 3, 16, 48
 _HEATS = (1.0, 0.8, 0.6)
-_WIDE_GAP, _MORE_ROUNDS = 0.08, 3
+_GENTLE_HEAT = 0.2
+_WIDE_GAP = 0.08
+_MORE_ROUNDS = 3
+# While the gap is still above the first figure, the search starts afresh with the second figure's work.
+_FRESH_STARTS = ((0.10, 100_000_000), (0.12, 800_000_000))
+_LEAVES_TO_START_FROM = 4
 # A gap this small is far below the error of any cost model.
 _CLOSE_ENOUGH = 0.002
 # Cutting every table in two has to gain this share of the step, even before the plan is simplified.
@@ -71,30 +78,31 @@ def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = Fa
     tightest.
     """
     progress("searching; the first search after an installation also compiles for some 20 s")
-    relaxation, work = Relaxation(problem), work_for(problem)
+    relaxation = Relaxation(problem)
+    work = work_for(problem)
     tree = Tree(problem, relaxation, with_host=False)
     tree.grow(work / 6 / _COST_OF_RELAXING)
     if not np.isfinite(tree.quickest.ms):
         return Solution(_tightest(problem, 0 if until_it_fits else work / 8), False, np.inf, np.inf, np.inf)
-    search = _Search(problem, tree, work, progress)
+    search = _Search(problem, relaxation, tree, work, progress)
     quickest = search.quickest(until_it_fits)
     if quickest.overflow and not until_it_fits:
         progress("looking for a proof that nothing fits")
         tree.grow(_MOST_WORK / 8 / _COST_OF_RELAXING)
     if quickest.overflow or until_it_fits:
         return Solution(quickest.choices, not quickest.overflow, np.inf, np.inf, tree.quickest.ms)
+    progress("bounding")
+    # A plan may be slower on the devices than the tree's quickest only because it spares the host.
+    issue_ms = sum(problem.clock.issue_ms(each) for each in problem.traits if isinstance(each, Overhead))
+    bounding = Tree(problem, relaxation, with_host=True) if issue_ms > tree.quickest.ms else tree
+    bound_ms = max(_tightened(bounding, quickest.timeline.step_ms, work), tree.quickest.ms)
+    for gap, effort in _FRESH_STARTS:
+        if quickest.timeline.step_ms > bound_ms * (1 + gap):
+            mixes = packable_mixes(problem, relaxation, bounding.quickest_few(_LEAVES_TO_START_FROM))
+            quickest = search.best_from(mixes, quickest, max(effort, 2 * work))
     progress("simplifying")
     simplest, quickest = Simplifier(search.annealer, search.useful(quickest), work).simplest(quickest)
-    progress("bounding")
-    quickest_ms = quickest.timeline.step_ms
-    bound_ms = _tightened(
-        Tree(problem, relaxation, with_host=True) if quickest.timeline.phases["host"] else tree,
-        quickest_ms,
-        work,
-    )
-    return Solution(
-        simplest.choices, True, simplest.timeline.step_ms, quickest_ms, max(bound_ms, tree.quickest.ms)
-    )
+    return Solution(simplest.choices, True, simplest.timeline.step_ms, quickest.timeline.step_ms, bound_ms)
 
 
 def bound_of(problem: Problem, known_ms: float) -> float:
@@ -110,8 +118,15 @@ def _tightened(tree: Tree, known_ms: float, work: float) -> float:
 
 
 class _Search:
-    def __init__(self, problem: Problem, tree: Tree, work: float, progress: Progress) -> None:
-        self._problem, self._tree, self._work, self._progress = problem, tree, work, progress
+    def __init__(
+        self, problem: Problem, relaxation: Relaxation, tree: Tree, work: float, progress: Progress
+    ) -> None:
+        self._problem = problem
+        self._relaxation = relaxation
+        self._tree = tree
+        self._work = work
+        self._progress = progress
+        self._full_run = _RUN_PER_ITEM * len(problem.kind_of_item) * np.sqrt(problem.world_size / 8)
         self.annealer = Annealer(problem, tree.guide())
         self._goal = Goal(_PRICE_OF_CLUTTER / max(self.annealer.items, 25))
 
@@ -144,9 +159,26 @@ class _Search:
         best, allowed = self._without_overheads(best, self.useful(best))
         return min(best, self._improved(best, allowed, self._work / 8, 0.5), key=_rank)
 
+    def best_from(self, mixes: list[Relaxed], known: Outcome, work: float) -> Outcome:
+        """A knock-out among the known plan and a packing of each mix. Each keeps to its own overheads."""
+        self._progress(f"starting afresh, at {known.timeline.step_ms:.4g} ms")
+        field = [(packed(self.annealer, mix), self.annealer.also_trying(mix)) for mix in mixes]
+        field.sort(key=lambda entry: promise_ms(entry[0]))
+        field = [(known, self.annealer), *field[: self._runs(work / len(_HEATS))]]
+        each_round = work / len(_HEATS)
+        # In a run that is too short, what much heat shakes up does not settle again.
+        is_hurried = each_round / len(field) < self._full_run / 2
+        for heat in [_GENTLE_HEAT] * len(_HEATS) if is_hurried else _HEATS:
+            for at, (start, annealer) in enumerate(field):
+                allowed = self._no_new_overheads(start, self._problem.fits)
+                found = annealer.improve(start.choices, allowed, self._goal, each_round / len(field), heat)
+                field[at] = min(start, found, key=_rank), annealer
+            field.sort(key=lambda entry: _rank(entry[0]))
+            del field[ceil(len(field) / 3) :]
+        return field[0][0]
+
     def _runs(self, work: float) -> int:
-        length = _RUN_PER_ITEM * self.annealer.items * np.sqrt(self._problem.world_size / 8)
-        return int(np.clip(work / length, _FEWEST_RUNS, _MOST_RUNS))
+        return int(np.clip(work / self._full_run, _FEWEST_RUNS, _MOST_RUNS))
 
     def _best_of_many(self, work: float, until_it_fits: bool) -> Outcome:
         """Plans lie in many valleys, so there are runs from several starts, and then from the best
@@ -155,7 +187,7 @@ class _Search:
         runs, found = self._runs(work), list[Outcome]()
         leaves = self._tree.quickest_few(runs // 3)
         starts = [
-            self.annealer.pack(_rounded(self._problem, leaf.relaxed), leaf.relaxed.tops) for leaf in leaves
+            self.annealer.pack(rounded(self._problem, leaf.relaxed), leaf.relaxed.tops) for leaf in leaves
         ]
         enough_ms = np.inf if until_it_fits else self._tree.quickest.ms * (1 + _CLOSE_ENOUGH)
         for run in range(runs):
@@ -172,26 +204,34 @@ class _Search:
 
     def _without_overheads(self, best: Outcome, allowed: Mask) -> tuple[Outcome, Mask]:
         """Annealing does not see what is paid once for all tables, so each such cost is tried without."""
-        problem, clock = self._problem, self._problem.clock
+        problem = self._problem
+        clock = problem.clock
         latency = clock.formulas.network.latency(clock.machine)
         overheads = [(at, each) for at, each in enumerate(problem.traits) if isinstance(each, Overhead)]
+        # Overheads can have the same users, and a try that failed would fail again from the same plan.
+        failed = set[bytes]()
         is_dropping = True
         while is_dropping:
-            is_dropping, users = False, problem.has_trait[best.choices.options].sum(axis=0)
+            is_dropping = False
+            users = problem.has_trait[best.choices.options].sum(axis=0)
             for at, overhead in sorted(overheads, key=lambda pair: users[pair[0]]):
-                ms = clock.fixed_ms(overhead)[1] + overhead.collectives * latency
+                ms = sum(clock.fixed_ms(overhead)) + overhead.collectives * latency
                 ms += clock.issue_ms(overhead) * (best.timeline.phases["host"] > 0)
                 without = allowed & ~problem.has_trait[:, at]
-                is_possible = problem.by_kind(np.logical_or, without).all()
                 if (
-                    is_possible
-                    and problem.traits_of(best.choices)[at]
+                    problem.traits_of(best.choices)[at]
                     and ms > _NOTICEABLE * self.annealer.unit_ms
+                    and without.tobytes() not in failed
+                    and self._relaxation.solve(Node(without)).ms <= best.timeline.step_ms
                 ):
                     self._progress(f"trying without {overhead.name}")
                     found = self._improved(best, self._no_new_overheads(best, without), self._work / 16, 0.6)
+                    failed.add(without.tobytes())
                     if _rank(found) < _rank(best):
-                        best, allowed, is_dropping = found, without, True
+                        best = found
+                        allowed = without
+                        is_dropping = True
+                        failed.clear()
         return best, self._no_new_overheads(best, allowed)
 
     def _no_new_overheads(self, known: Outcome, allowed: Mask) -> Mask:
@@ -208,18 +248,6 @@ class _Search:
 
     def _improved(self, start: Outcome, allowed: Mask, work: float, heat: float) -> Outcome:
         return self.annealer.improve(start.choices, allowed, self._goal, work, heat)
-
-
-def _rounded(problem: Problem, relaxed: Relaxed) -> Ints:
-    """The items of a kind take its options in the proportions of the relaxation."""
-    order = np.argsort(problem.kind_of_item, kind="stable")
-    kinds = problem.kind_of_item[order]
-    within = (np.arange(len(order)) - starts_of(problem.counts)[kinds] + 0.5) / problem.counts[kinds]
-    shares = np.round(relaxed.shares, 6)
-    running = np.cumsum(shares / problem.by_kind(np.add, shares)[problem.kind_of_option])
-    options = np.empty(len(order), np.int64)
-    options[order] = np.searchsorted(running, kinds + within)
-    return options
 
 
 def _rank(outcome: Outcome) -> tuple[float, float, float]:

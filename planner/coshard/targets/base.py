@@ -13,10 +13,10 @@ from coshard.cost.shards import Band
 from coshard.cost.timeline import Stream
 from coshard.errors import InputError
 from coshard.placement.layout import ExchangeName, Layout
-from coshard.schedule.wire import EXCHANGE_BYTES
 from coshard.targets.recipe import Recipe
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.codecs import ExchangeDtype, Formats
+from coshard.workload.model import Workload
 from coshard.workload.table import Table, TargetName
 
 
@@ -25,8 +25,8 @@ class Target(ABC):
     # Whether the sharders are someone else's, and so know only a fixed list of layouts.
     is_stock: ClassVar[bool] = True
     has_host_memory: ClassVar[bool] = True
-    # Whether all tables must have one sharding type, unless the user asks to mix them.
-    wants_one_type: ClassVar[bool] = False
+    # Whether the user may ask for one sharding type for all tables.
+    offers_one_type: ClassVar[bool] = False
     # The key under which an export lists the tables.
     exported_as: ClassVar[str] = "tables"
 
@@ -63,7 +63,7 @@ class Target(ABC):
 
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
         batch_size = workload.local_batch_size(machine.world_size)
-        return NativeFormulas(machine, batch_size, EXCHANGE_BYTES[exchange_dtype], workload.pipeline)
+        return NativeFormulas(machine, batch_size, Formats.named(exchange_dtype), workload.pipeline)
 
     @abstractmethod
     def streams(self, collection: Hashable) -> list[Stream]:
@@ -75,6 +75,10 @@ class Target(ABC):
 
     @abstractmethod
     def overheads(self, table: Table, band: Band, stream: Stream, machine: Machine) -> Iterator[Overhead]: ...
+
+    def conversions(self, table: Table, stream: Stream, formats: Formats) -> Iterator[Overhead]:
+        """The overheads of encoding and decoding, for a table whose vectors travel."""
+        return iter(())
 
     def exported(self, table: Table, layout: Layout, machine: Machine) -> dict[str, Any]:
         """What the sharders must be told of the table."""

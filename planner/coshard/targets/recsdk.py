@@ -11,7 +11,8 @@ from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe
 from coshard.targets.torchrec import NO_DYNAMIC_TABLES, TorchRec
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.codecs import ExchangeDtype
+from coshard.workload.model import Workload
 from coshard.workload.table import Table
 
 # The limits in Rec SDK Torch's documentation.
@@ -24,7 +25,7 @@ _FEATURE_NAME = re.compile("[A-Za-z0-9_]+")
 class RecSdk(TorchRec):
     name = "recsdk"
     has_host_memory = False
-    wants_one_type = True
+    offers_one_type = True
     exported_as = "constraints"
 
     def check_inputs(self, workload: Workload, machine: Machine) -> None:

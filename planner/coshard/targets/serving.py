@@ -46,7 +46,10 @@ class Serving(TorchRec):
 
     def overheads(self, table: Table, band: Band, stream: Stream, machine: Machine) -> Iterator[Overhead]:
         """Read from the code: each type sends its ids, and gets its vectors."""
-        owner, shared = (stream.collection, stream.sharding_type), int(machine.world_size > 1)
-        yield Overhead("a collection", stream.collection, launches=3, waits=1)
+        owner = (stream.collection, stream.sharding_type)
+        shared = int(machine.world_size > 1)
+        yield Overhead(
+            "a collection", stream.collection, launches=3, waits=1, kernels=("routing", "assembly")
+        )
         yield Overhead("a sharding type", owner, 4 + 4 * (band.parts > 1), collectives=2 * shared, calls=1)
-        yield Overhead("a kernel", (owner, band.in_host), launches=2, calls=1)
+        yield Overhead("a kernel", (owner, band.in_host), launches=2, calls=1, kernels=("lookup",))

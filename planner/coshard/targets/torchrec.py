@@ -15,7 +15,8 @@ from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.targets.stock_form import StockSharding
 from coshard.topology.machine import Machine
-from coshard.workload.model import ExchangeDtype, Workload
+from coshard.workload.codecs import ExchangeDtype
+from coshard.workload.model import Workload
 from coshard.workload.table import Table, TargetName
 
 _ROW_SPLITS = {"row_wise", "table_row_wise", "co_sharded", "grid"}
@@ -26,7 +27,7 @@ NO_DYNAMIC_TABLES = (
     "only Coshard's sharders run dynamic tables; use --target coshard, or a fixed table, "
     "which `coshard profile --rows-per-id` makes by hashing"
 )
-_FLAT = (Load.IDS_NEAR, Load.IDS_FAR, Load.VECTORS_NEAR, Load.VECTORS_FAR, Load.GRADIENTS)
+_FLAT = (Load.IDS_NEAR, Load.IDS_FAR, Load.VECTORS_NEAR, Load.VECTORS_FAR)
 LOADS_BY_TYPE: dict[str, tuple[Load, ...]] = {
     **dict.fromkeys(("table_wise", "column_wise", "table_column_wise", "row_wise"), _FLAT),
     **dict.fromkeys(("table_row_wise", "grid_shard"), (*_FLAT, Load.RELAY)),
@@ -197,17 +198,27 @@ class TorchRec(Target):
 
         Each type sends its splits, lengths and ids, gets its vectors, and sends their gradients.
         """
-        owner, shared = (stream.collection, stream.sharding_type), int(machine.world_size > 1)
-        yield Overhead("a collection", stream.collection, launches=5, waits=1)
+        owner = (stream.collection, stream.sharding_type)
+        shared = int(machine.world_size > 1)
+        yield Overhead(
+            "a collection", stream.collection, launches=5, waits=1, kernels=("routing", "assembly")
+        )
         if band.copies > 1:
             yield Overhead("a sharding type", owner, launches=2, collectives=1)
         else:
-            collectives = shared * (5 + 2 * (band.relays > 0))
             yield Overhead(
-                "a sharding type", owner, 8 + 4 * (band.parts > 1), 3, collectives, 2 * shared, calls=1
+                "a sharding type",
+                owner,
+                launches=8 + 4 * (band.parts > 1),
+                waits=3,
+                collectives=shared * (5 + 2 * (band.relays > 0)),
+                headers=2 * shared,
+                calls=1,
+                kernels=("routing",) * (band.parts > 1),
             )
+        kernel = (owner, table.data_type, table.optimizer, band.in_host)
         yield Overhead(
-            "a kernel", (owner, table.data_type, table.optimizer, band.in_host), launches=4, calls=1
+            "a kernel", kernel, launches=4, calls=1, kernels=("lookup", "update"), sorts=("update",)
         )
 
     def exported(self, table: Table, layout: Layout, machine: Machine) -> dict[str, Any]:

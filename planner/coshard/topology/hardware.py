@@ -45,6 +45,11 @@ _ID_BYTES = 8
 _LINE_BYTES = 64
 _LINES_FOR_A_PROBE = 3
 _LINES_FOR_AN_INSERTION = 7
+# As in fbgemm's published times on an H100. It is below 1 because the device's own caches serve some ids.
+_HOST_READ_SHARE = 0.6
+# These are waits for small kernels, which a faster clock shortens, and a faster memory does not.
+_BY_CLOCK = ("kernel_call", "sort_call")
+_NOT_BY_BANDWIDTH = (*_BY_CLOCK, "cache_bytes", "host_read_share")
 
 
 class MapRates(NamedTuple):
@@ -79,7 +84,12 @@ class Rates(Model):
     cache_row: _Rate = 0.0
     step: _Rate = 0.0
     stack: _Rate = 0.0
+    kernel_call: _Rate = 0.0
+    sort_call: _Rate = 0.0
     cache_bytes: _Rate = 0.0
+    host_read_share: _Rate = Field(
+        default=_HOST_READ_SHARE, description="of a row's time on the link to the host, what each id takes"
+    )
     probe_id: _Rate | None = None
     insert_id: _Rate | None = None
     insert_byte: _Rate | None = None
@@ -126,23 +136,19 @@ class Rates(Model):
         )
 
     def scaled(self, factor: float, only: Collection[str] | None = None) -> Rates:
-        """The rates of a device that takes `factor` times as long over all work, or over the kinds in
-        `only`.
+        """The rates of a device that takes `factor` times as long over the kinds of work in `only`.
+
+        Without `only`, it is over all work that waits for memory.
         """
 
         def times(rate: float) -> float:
             return float(f"{rate * factor:.4g}")
 
-        return Rates.model_validate(
-            {
-                name: {key: times(each) for key, each in rate.items()}
-                if isinstance(rate, dict)
-                else times(rate)
-                for name, rate in self
-                if rate is not None
-            }
-            | {name: rate for name, rate in self if name == "cache_bytes" or (only and name not in only)}
-        )
+        rates = self.model_dump(exclude_none=True)
+        for name in only or rates.keys() - _NOT_BY_BANDWIDTH:
+            rate = rates[name]
+            rates[name] = {key: times(rate[key]) for key in rate} if isinstance(rate, dict) else times(rate)
+        return Rates.model_validate(rates)
 
 
 class Link(Model):
@@ -206,6 +212,9 @@ class HardwareProfile(Model):
     hbm_cap: Size | None = None
     ddr_cap: Size | None = None
     hbm_mem_bw: Bandwidth | None = None
+    clock_mhz: Annotated[float, Field(ge=1), NUMBER] | None = Field(
+        default=None, description="by which the fixed costs of `scaled_from` are scaled"
+    )
     ddr_mem_bw: Bandwidth | None = None
     hbm_to_ddr_mem_bw: Bandwidth | None = None
     links: Links | None = None
@@ -221,6 +230,12 @@ class HardwareProfile(Model):
     )
     latency: Latency | None = Field(default=None, description="of one collective")
     inter_host_latency: Latency | None = Field(default=None, description="of one that crosses hosts")
+    peer_latency: Latency | None = Field(
+        default=None, description="what each rank of another host or pod adds to an all-to-all"
+    )
+    hop_latency: Latency | None = Field(
+        default=None, description="what each doubling of the hosts or pods adds to an all-reduce"
+    )
     sweeps: Sweeps | None = None
     devices_per_host: Count | None = Field(default=None, description="if a host cannot have 8")
     pod_size: Count | None = Field(default=None, description="the most hosts that share the fast links")
@@ -237,7 +252,7 @@ class HardwareProfile(Model):
     )
     rates: Rates | None = None
     scaled_from: Name | None = Field(
-        default=None, description="a preset whose rates, sweeps and host times stand in for missing ones"
+        default=None, description="a preset whose rates, sweeps and fixed times stand in for missing ones"
     )
     calibration: Calibration | None = None
     sources: dict[str, Source] = Field(default={}, description="where each figure comes from")
@@ -248,15 +263,23 @@ class HardwareProfile(Model):
         return _preset_profile(name)
 
     def completed(self) -> HardwareProfile:
-        """With what it lacks taken from `scaled_from`. Rates follow the bandwidth of the memory."""
+        """With what it lacks taken from `scaled_from`."""
         if self.scaled_from is None:
             return self
         model = HardwareProfile.preset(self.scaled_from).completed()
-        borrowed = {name: getattr(model, name) for name in ("sweeps", "launch", "host_wait", "rates")}
-        if model.rates and model.hbm_mem_bw and self.hbm_mem_bw:
-            borrowed["rates"] = model.rates.scaled(model.hbm_mem_bw / self.hbm_mem_bw)
+        lent = ("sweeps", "peer_latency", "hop_latency", "launch", "host_wait")
+        borrowed = {name: getattr(model, name) for name in lent} | {"rates": self.rates_from(model)}
         lacking = {name: value for name, value in borrowed.items() if getattr(self, name) is None}
         return self.model_copy(update=lacking | {"scaled_from": None})
+
+    def rates_from(self, model: HardwareProfile) -> Rates | None:
+        """Another device's, in proportion to the memory's bandwidth, and for fixed costs to the clock."""
+        rates = model.rates
+        if rates and model.hbm_mem_bw and self.hbm_mem_bw:
+            rates = rates.scaled(model.hbm_mem_bw / self.hbm_mem_bw)
+        if rates and model.clock_mhz and self.clock_mhz:
+            rates = rates.scaled(model.clock_mhz / self.clock_mhz, only=_BY_CLOCK)
+        return rates
 
 
 @cache

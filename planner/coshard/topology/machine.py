@@ -69,6 +69,8 @@ class Machine(Model):
     inter_host_all_reduce_bw: Bandwidth | None = None
     latency: Latency = 0.0
     inter_host_latency: Latency | None = None
+    peer_latency: Latency = 0.0
+    hop_latency: Latency = 0.0
     all_to_all: _Points | None = None
     all_reduce: _Points | None = None
     launch: Latency = 0.0

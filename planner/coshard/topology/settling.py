@@ -3,7 +3,8 @@
 An explicit argument wins over the profile, and that over a default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from math import log2
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,8 @@ def settle(
     stated: dict[str, Any],
     profile: HardwareProfile | None,
 ) -> Machine:
-    hosts, given = world_size // local_world_size, dict(stated)
+    hosts = world_size // local_world_size
+    given = dict(stated)
     if profile is not None:
         profile = profile.completed()
         figures = profile.model_dump(exclude_none=True, include=set(Machine.model_fields))
@@ -85,8 +87,8 @@ def settle(
         "bare_defaults": tuple(name for name in needed_figures(machine) if name not in given)
     }
     if profile.sweeps and "intra_host_bw" not in stated and machine.pod_ranks > 1:
-        more["all_to_all"] = _points(profile.sweeps, profile.sweeps.all_to_all, 1, machine)
-        more["all_reduce"] = _points(profile.sweeps, profile.sweeps.all_reduce, 2, machine)
+        more["all_to_all"] = _points(profile.sweeps, profile.sweeps.all_to_all, 1, float, machine)
+        more["all_reduce"] = _points(profile.sweeps, profile.sweeps.all_reduce, 2, log2, machine)
     if profile.rates and profile.hbm_mem_bw and "hbm_mem_bw" in stated and not machine.on_cpu:
         more["rates"] = profile.rates.scaled(profile.hbm_mem_bw / machine.hbm_mem_bw)
     if (
@@ -112,18 +114,27 @@ def needed_figures(machine: Machine) -> list[str]:
 
 
 def _points(
-    sweeps: Sweeps, by_ranks: Mapping[int, tuple[float, ...]], passes: int, machine: Machine
+    sweeps: Sweeps,
+    by_ranks: Mapping[int, tuple[float, ...]],
+    passes: int,
+    steps: Callable[[int], float],
+    machine: Machine,
 ) -> tuple[tuple[int, float], ...]:
-    """Among n ranks, each sends (n - 1) / n of its buffer in each pass.
+    """Among n ranks, each sends (n - 1) / n of its buffer in each pass, and there are `steps(n)` steps.
 
-    Between two numbers of ranks that were timed, the times are interpolated. Past them, the nearest is used.
+    Between two numbers of ranks that were timed, the times are interpolated. Past the most, each further
+    step adds the latency that a step added among those.
     """
     timed = sorted(by_ranks)
     ranks = int(np.clip(machine.pod_ranks, timed[0], timed[-1]))
     sent = passes * (ranks - 1) / ranks * machine.near_bw / sweeps.link_bw
     times = np.array([by_ranks[each] for each in timed]).T
+    added = 0.0
+    if len(timed) > 1 and machine.pod_ranks > ranks:
+        each_step = max(times[0, -1] - times[0, 0], 0) / (steps(timed[-1]) - steps(timed[0]))
+        added = each_step * (steps(machine.pod_ranks) - steps(ranks))
     return tuple(
-        (max(1, round(size * sent)), significant(float(np.interp(ranks, timed, at_size))))
+        (max(1, round(size * sent)), significant(float(np.interp(ranks, timed, at_size) + added)))
         for size, at_size in zip(sweeps.sizes, times, strict=True)
     )
 

@@ -27,14 +27,13 @@ from coshard.files.schema import (
     validate,
 )
 from coshard.files.text import StrPath, write_text
+from coshard.workload.codecs import ExchangeDtypeField
 from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.files import workload_document
 from coshard.workload.log_schema import IdColumn, LogSchema, RowRule
 from coshard.workload.table import OptimizerField, Table
 
-ExchangeDtype = Literal["fp32", "fp16", "bf16"]
 Pipeline = Literal["none", "sparse_dist", "prefetch"]
-ExchangeDtypeField = Annotated[ExchangeDtype, choice(get_args(ExchangeDtype))]
 _BatchSize = Annotated[int, Field(gt=0, le=limits.MAX_BATCH_SIZE), WHOLE]
 # TorchRec's planner keeps the same share of each device for the dense model.
 DEFAULT_RESERVE = 0.15

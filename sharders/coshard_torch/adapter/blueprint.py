@@ -9,10 +9,11 @@ import torch
 
 from coshard.errors import InputError
 from coshard.placement.buckets import row_multiple
+from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.dynamic import NO_COPIES
-from coshard.workload.model import ExchangeDtype
 from coshard.workload.table import Table
 from coshard_torch.adapter.collection_plan import CollectionPlan, TablePlan, kinds_differ, unasked_bands
+from coshard_torch.adapter.exchange_formats import check_codecs, codecs_named
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.diagnostics.start_up import checked_backend
@@ -20,6 +21,7 @@ from coshard_torch.step.context import Settings
 from coshard_torch.step.engine import Engine, Setup
 from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.transport.choice import transport_for
+from coshard_torch.transport.codecs import Codecs, Quantised
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class Blueprint:
             (kinds[spec], spec.name, spec.external, spec.frozen, spec.needs_rows_read)
             for spec in self.optimizers
         ]
-        return self.plan.digest(tables, optimizers, replace(self._settings_under_plan(), kernel="auto"))
+        settings = replace(self._settings_under_plan(), kernel="auto")
+        return self.plan.digest(tables, optimizers, settings, self._exchange_dtype)
 
     def build(self, group: Group, device: torch.device) -> Engine:
         """Every rank calls this. If any of them fails, all raise."""
@@ -88,6 +91,9 @@ class Blueprint:
     def setup(self, group: Group, device: torch.device) -> Setup:
         """Every rank calls this."""
         settings = self._settings_under_plan()
+        codecs = self._codecs
+        if device.type != "meta" and any(isinstance(each, Quantised) for each in codecs):
+            together(group, lambda: check_codecs(codecs, self._exchange_dtype, device))
         return Setup(
             layouts=[self.plan[table.name].layout for table in self.tables],
             local_world_size=self.plan.local_world_size,
@@ -96,7 +102,15 @@ class Blueprint:
         )
 
     def _settings_under_plan(self) -> Settings:
-        return replace(self.settings, exchange_dtype=self.exchange_dtype or self.plan.exchange_dtype)
+        return replace(self.settings, codecs=self._codecs)
+
+    @property
+    def _codecs(self) -> Codecs:
+        return self.settings.codecs or codecs_named(self._exchange_dtype, self.plan.world_size)
+
+    @property
+    def _exchange_dtype(self) -> ExchangeDtype:
+        return self.exchange_dtype or self.plan.exchange_dtype
 
 
 def _check_dynamic(table: Table, optimizer: OptimizerSpec, plan: TablePlan) -> None:

@@ -15,8 +15,8 @@ from coshard.placement.layout import Layout, TableShape
 from coshard.plan.layout_data import layout_to_data
 from coshard.plan.model import digest_of
 from coshard.targets.stock_form import StockShard, StockSharding, from_stock
+from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.log_schema import RowRule
-from coshard.workload.model import ExchangeDtype
 
 # The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.
 _HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")

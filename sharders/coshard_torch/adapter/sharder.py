@@ -12,7 +12,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
-from coshard.workload.model import ExchangeDtype
+from coshard.workload.codecs import ExchangeDtype, read_exchange_dtype
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan, table_plan_of
 from coshard_torch.adapter.dynamic import (
@@ -21,6 +21,7 @@ from coshard_torch.adapter.dynamic import (
     DynamicEmbeddingCollection,
     dynamic_tables_of,
 )
+from coshard_torch.adapter.exchange_formats import codecs_given, name_of
 from coshard_torch.adapter.first_weights import initialize
 from coshard_torch.adapter.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.adapter.options import fused_options, optimizer_spec, output_dtype
@@ -32,9 +33,9 @@ from coshard_torch.comm.group import Group
 from coshard_torch.kernels.choice import KernelName
 from coshard_torch.step.context import AllReduce, Settings
 from coshard_torch.tables.optimizer import OptimizerSpec
-from coshard_torch.transport.codecs import Codecs, Quantised
+from coshard_torch.transport.codecs import Codecs
 from coshard_torch.upstream.torch import declared_optimizers, mend_device_of_shards
-from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, divides_gradients, let_trackers_see
+from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, let_trackers_see
 
 
 def sharders(
@@ -57,11 +58,14 @@ def sharders(
         "kernel": (kernel, get_args(KernelName)),
         "bad_ids": (bad_ids, ("raise", "ignore")),
         "all_reduce": (all_reduce, get_args(AllReduce)),
-        "exchange_dtype": (exchange_dtype or "fp32", get_args(ExchangeDtype)),
     }
     for name, (value, allowed) in choices.items():
         if value not in allowed:
             raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    try:
+        exchange_dtype = read_exchange_dtype(exchange_dtype) if exchange_dtype else None
+    except InputError as error:
+        raise InputError(f"exchange_dtype: {error}") from None
     if exchange_dtype and qcomm_codecs_registry:
         raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
     settings = Settings(kernel, bad_ids, all_reduce)
@@ -91,7 +95,8 @@ class CollectionSharder(BaseEmbeddingSharder):
         seen: SeenWeights,
     ) -> None:
         super().__init__(fused_params=fused_params, qcomm_codecs_registry=codecs)
-        self.exchange_dtype = exchange_dtype
+        # What this sharder was told to send. Only without it does the plan decide.
+        self.exchange_dtype = name_of(codecs.get(self.codecs_key)) if codecs else exchange_dtype
         self._settings = settings
         self._seed = seed
         self._seen = seen
@@ -199,9 +204,8 @@ class CollectionSharder(BaseEmbeddingSharder):
         return blueprint.checked(world_size)
 
     def _codecs(self, world_size: int) -> Codecs | None:
-        given = (self.qcomm_codecs_registry or {}).get(self.codecs_key)
-        scale = 1 / world_size if divides_gradients() else 1.0
-        return None if given is None else Codecs(Quantised(given.forward), Quantised(given.backward, scale))
+        registry = self.qcomm_codecs_registry
+        return codecs_given(registry.get(self.codecs_key), world_size) if registry else None
 
 
 class BagSharder(CollectionSharder):

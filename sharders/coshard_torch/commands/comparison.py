@@ -14,6 +14,7 @@ from torch import Tensor
 from coshard.placement.layout import Layout
 from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
+from coshard.workload.codecs import Formats
 from coshard.workload.table import Table
 from coshard_torch.adapter.dynamic import DynamicCollection
 from coshard_torch.adapter.modules import ShardedCollection
@@ -28,7 +29,7 @@ from coshard_torch.state.spread import Spread
 STEPS = 3
 _LEARNING_RATE = 0.1
 _BETAS = (0.9, 0.999)
-_TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2}
+_TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2, "fp8": 0.25, "mx4": 0.5}
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,9 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
             ]
             errors[number, 1] = max(float(errors[number, 1]), _error(tensor.cpu(), wanted))
     worst = group.all_reduce(errors.to(group.device), "max").tolist()
+    on_the_way = max(_TOLERANCES[each.precision] for each in Formats.named(plan.exchange_dtype))
     return [
-        Mismatch(
-            table.name, outputs, trained, max(_TOLERANCES[table.data_type], _TOLERANCES[plan.exchange_dtype])
-        )
+        Mismatch(table.name, outputs, trained, max(_TOLERANCES[table.data_type], on_the_way))
         for table, (outputs, trained) in zip(reference.tables, worst, strict=True)
     ]
 

@@ -19,6 +19,7 @@ from coshard.planning.attempt import draft
 from coshard.planning.planner import search
 from coshard.planning.replan import TOLERANCE, replan
 from coshard.topology.machine import Machine
+from coshard.workload.codecs import ExchangeDtype, Formats
 from coshard.workload.model import Workload
 from coshard_torch.planning.collections import (
     Collection,
@@ -211,7 +212,7 @@ class Request:
         workload = workload.replace(
             tables=tables,
             reserve=reserve,
-            exchange_dtype=next((each.sharder.exchange_dtype for each in collections if each.is_ours), None),
+            exchange_dtype=_exchange_dtype(collections),
             **wishes.step,
         )
         blank = draft(workload, machine, plan_target(collections, self._listed.tables))
@@ -224,3 +225,9 @@ class Request:
             for shard in option.shards:
                 used[shard.rank] += getattr(shard.storage, "ssd", 0)
         return used
+
+
+def _exchange_dtype(collections: Sequence[Collection]) -> ExchangeDtype:
+    """A plan has one. Where our sharders differ, it is the widest, so that no exchange is priced too low."""
+    names = [each.sharder.exchange_dtype or "fp32" for each in collections if each.is_ours]
+    return max(names, key=lambda name: sum(way.value_bytes for way in Formats.named(name)), default="fp32")

@@ -35,7 +35,7 @@ def modelled_option(plan: Plan, planned: str, collection: Collection, name: str)
         stock = StockSharding.of(table.shape, layout, nearest.get(kind_of(layout, table.shape), "row_wise"))
     else:
         stock = stock_target_of(table).sharding(table, layout, plan.machine)
-    backward = list(plan.estimate.model.formulas.gradient_loads) if not table.inference else []
+    backward = list(plan.estimate.model.formulas.gradient_loads.values()) if not table.inference else []
     sharing = Counter(shard.rank for shard in stock.shards)
     shards = []
     for offsets, sizes, rank in stock.shards:

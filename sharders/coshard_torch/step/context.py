@@ -13,7 +13,7 @@ from coshard.schedule.header import Counts, Header
 from coshard.schedule.id_layout import IdLayouts, lanes_in_batch, sorted_lengths
 from coshard.schedule.routing import Routing
 from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
-from coshard.workload.model import ExchangeDtype
+from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.table import Table
 from coshard_torch.kernels.choice import KernelName
 from coshard_torch.primitives.backend import Backend

@@ -58,7 +58,8 @@ class Quantised:
                 [F.pad(part, (0, -len(part) % self._group)) for part in values.split(list(sizes))]
             )
         scaled = values if self._scale == 1 else values * self._scale
-        return self._codec.encode(scaled, self._codec.create_context()).flatten()
+        # fbgemm's fp8 without scales takes only matrices.
+        return self._codec.encode(scaled.view(1, -1), self._codec.create_context()).flatten()
 
     def decode(self, encoded: Tensor, sizes: Sequence[int]) -> Tensor:
         if not len(encoded):
@@ -67,7 +68,7 @@ class Quantised:
         # A codec learns its encoded groups' size by encoding, and this rank may have had nothing to send.
         if hasattr(context, "row_dim_quant"):
             context.row_dim_quant = self.encoded_size(self._group)
-        values = self._codec.decode(encoded, context).flatten().float()
+        values = self._codec.decode(encoded.view(1, -1), context).flatten().float()
         if self._group > 1:
             parts = values.split([size + -size % self._group for size in sizes])
             values = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])

@@ -31,6 +31,7 @@ __all__ = [
     "make_topology",
     "maybe_td_to_kjt",
     "optimizer_type_to_emb_opt_type",
+    "precision_of",
     "process_group_of",
     "stock_caller",
     "stock_first_rates",
@@ -80,6 +81,11 @@ def unasked_storage(sharder: Any, weight: Any, device: str, kernel: str) -> dict
 
 def constraints_of(enumerator: Any) -> dict[str, Any]:
     return dict(getattr(enumerator, "_constraints", None) or {})
+
+
+def precision_of(codec: Any) -> str | None:
+    """The name of the type that one of fbgemm's codecs sends, such as `int8`. None for any other codec."""
+    return getattr(getattr(codec, "_comm_precision", None), "value", None)
 
 
 def divides_gradients() -> bool:

@@ -75,7 +75,8 @@ def gaps(args):
 def presets(args):
     """Every example workload on one host of every preset that holds it."""
     found = []
-    for path in [*sorted(WORKLOADS.glob(f"*{args.only}*.json")), WORKLOADS.parent / "shop.yaml"]:
+    paths = [*sorted(WORKLOADS.iterdir()), WORKLOADS.parent / "shop.yaml"]
+    for path in (path for path in paths if args.only in path.stem):
         workload = coshard.Workload.load(path)
         plans = {preset: planned(workload, preset, 1, args.target)[0] for preset in preset_names()}
         its_gaps = {preset: plan.gap for preset, plan in plans.items() if plan}

@@ -77,9 +77,16 @@ def brute_force(problem):
     return best
 
 
-# The curves of an L40S bend upwards, and a B200 often waits for its host.
+# The curves of an L40S bend upwards, and a B200 often waits for its host. In the last two cases, the best
+# plan has a sharding type that is slower on the devices, and quicker to issue.
 @pytest.mark.parametrize(
-    ("seed", "preset"), [*product(range(30), [None]), *product(range(30, 36), ["l40s", "b200"])]
+    ("seed", "preset"),
+    [
+        *product(range(30), [None]),
+        *product(range(30, 36), ["l40s", "b200"]),
+        (133, "ascend-910b"),
+        (212, "b200"),
+    ],
 )
 def test_the_bound_holds_and_the_plan_is_the_best(seed, preset):
     problem = small_problem(seed, preset)

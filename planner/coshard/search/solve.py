@@ -17,7 +17,7 @@ from coshard.search.moves import Goal
 from coshard.search.packable import packable_mixes, packed, promise_ms, rounded
 from coshard.search.problem import Choices, Problem
 from coshard.search.relaxation import Node, Relaxation, Relaxed
-from coshard.search.simplify import Simplifier
+from coshard.search.simplify import SLACK, Simplifier
 
 Progress = Callable[[str], None]
 
@@ -96,9 +96,13 @@ def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = Fa
     issue_ms = sum(problem.clock.issue_ms(each) for each in problem.traits if isinstance(each, Overhead))
     bounding = Tree(problem, relaxation, with_host=True) if issue_ms > tree.quickest.ms else tree
     bound_ms = max(_tightened(bounding, quickest.timeline.step_ms, work), tree.quickest.ms)
+    leaves = bounding.quickest_few(_LEAVES_TO_START_FROM)
+    if quickest.timeline.phases["host"] and quickest.timeline.step_ms > bound_ms * (1 + SLACK):
+        # Trading one overhead for a cheaper one is no small change, so annealing does not find it.
+        quickest = search.best_from([leaf.relaxed for leaf in leaves], quickest, work)
     for gap, effort in _FRESH_STARTS:
         if quickest.timeline.step_ms > bound_ms * (1 + gap):
-            mixes = packable_mixes(problem, relaxation, bounding.quickest_few(_LEAVES_TO_START_FROM))
+            mixes = packable_mixes(problem, relaxation, leaves)
             quickest = search.best_from(mixes, quickest, max(effort, 2 * work))
     progress("simplifying")
     simplest, quickest = Simplifier(search.annealer, search.useful(quickest), work).simplest(quickest)

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -29,7 +30,8 @@ def judged(planner, workload, topology):
     """The slowest rank's ms and the critical path's by TorchRec's estimators, and the seconds that
     planning took.
     """
-    model, constraints = meta_model(workload), pooling_constraints(workload)
+    model = meta_model(workload)
+    constraints = pooling_constraints(workload)
     reservation = FixedPercentageStorageReservation(RESERVE)
     began = time.perf_counter()
     built = planner(topology, workload.batch_size, storage_reservation=reservation, constraints=constraints)
@@ -37,13 +39,15 @@ def judged(planner, workload, topology):
     seconds = time.perf_counter() - began
     ms, hbm, ddr = torchrec_loads(plan, model, topology, workload.batch_size, constraints).max(axis=0)
     if hbm > (1 - RESERVE) * topology.devices[0].storage.hbm or ddr > topology.devices[0].storage.ddr:
-        raise SystemExit(f"{planner.__name__}'s plan for {workload.name} does not fit")
+        raise SystemExit(f"{type(built).__name__}'s plan for {workload.name} does not fit")
     return ms, critical_ms(torchrec_options(plan, model, topology, workload.batch_size, constraints)), seconds
 
 
 def against_torchrec(case, workload, topology, fresh):
     """Without `fresh`, TorchRec's prices are those recorded in cases.json."""
-    ours, critical, seconds = judged(coshard_torch.Planner, workload, topology)
+    # TorchRec's planner cuts columns under a row-wise optimizer too, so ours may.
+    planner = partial(coshard_torch.Planner, column_splits=True)
+    ours, critical, seconds = judged(planner, workload, topology)
     known = case["torchrec_ms"]
     recorded = known["default"], known.get("default_critical", math.nan), None
     default, their_critical, their_seconds = (

@@ -142,6 +142,13 @@ def test_latency_grows_with_the_ranks():
         assert all_reduce == pytest.approx(0.03 + 0.1 * doublings, rel=1e-3)
 
 
+@pytest.mark.parametrize(("message_bytes", "slow_bytes"), [(1024, 1024), (2**19, 4096)])
+def test_the_start_of_each_message_between_hosts_is_slow(message_bytes, slow_bytes):
+    hardware = LINKS.model_copy(update={"slow_start": 4096})
+    found = phases(hardware, [table()], [layout([0])], 16, 4, batch_size=message_bytes // 512)
+    assert found["forward_exchange"] == pytest.approx(0.01 + 12 * (message_bytes + slow_bytes) / 1e7)
+
+
 def test_latency_grows_within_a_pod_as_it_did_among_the_ranks_that_were_timed():
     host, rack = (read_preset("gb200").machine(hosts=hosts) for hosts in (1, 16))
     sweeps = HardwareProfile.preset("gb200").sweeps

@@ -12,7 +12,8 @@ hardware:
   host_ddr_cap: 2 TiB
   host_ddr_bw: 614 GB/s
   inter_host_latency: 31 us
-  peer_latency: 2.9 us
+  peer_latency: 0.475 us
+  slow_start: 116 KiB
   hop_latency: 10 us
   sweeps:
     link_bw: 450 GB/s
@@ -63,7 +64,8 @@ hardware:
     host_ddr_cap: {origin: "a DGX H100"}
     host_ddr_bw: {origin: "the peak of the memory channels of a DGX H100", derived: true}
     inter_host_latency: {origin: "half of the quickest all-reduce between two A100 hosts of 4 or 8 in microsoft/vidur (MIT)", derived: true}
-    peer_latency: {origin: "an all-to-all of 8 MiB on 64 H800s took 338 us in NVIDIA/nccl, issue 1531", derived: true}
+    peer_latency: {origin: "what each rank adds to the smallest all-to-all of the sweeps", derived: true}
+    slow_start: {origin: "an all-to-all of 8 MiB on 64 H800s took 338 us in NVIDIA/nccl, issue 1531", derived: true}
     hop_latency: {origin: "small all-reduces on 128 H100s took 62 to 77 us in NVIDIA/nccl, issue 1469", derived: true}
     sweeps: {origin: "medians of the nccl-tests runs in ai-dynamo/aiconfigurator at 095f58a51c (Apache-2.0)", measured: true}
     rates: {origin: "fitted to fbgemm's times in NVIDIA/recsys-examples, facebookresearch/HolisticTraceAnalysis (MIT) and meta-pytorch/torchrec, PR 2365", derived: true}

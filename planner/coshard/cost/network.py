@@ -59,9 +59,7 @@ class Network:
     def of(cls, machine: Machine) -> Network:
         near = Transport.of(machine.near_bw, machine.latency, machine.all_to_all)
         crossing = max(machine.inter_host_latency or 0, near.curve.latency)
-        # An all-to-all has a message for each peer, and a rank's link starts them one after another.
-        far_peers = machine.world_size - machine.pod_ranks
-        far = Transport.of(machine.inter_host_bw, crossing + far_peers * machine.peer_latency)
+        far = _between_pods(machine, crossing)
         points = None if machine.all_reduce_bw else machine.all_reduce
         inside = Transport.of(machine.all_reduce_bw or machine.near_bw, machine.latency, points)
         if machine.pods == 1:
@@ -76,3 +74,12 @@ class Network:
     def latency(self, machine: Machine) -> float:
         """Of the smallest all-to-all among all ranks."""
         return (self.far if machine.pods > 1 else self.near).curve.latency * (machine.world_size > 1)
+
+
+def _between_pods(machine: Machine, crossing_ms: float) -> Transport:
+    """An all-to-all has a message for each peer, and a rank's link starts them one after another."""
+    peers = machine.world_size - machine.pod_ranks
+    latency = crossing_ms + peers * machine.peer_latency
+    if not (slow_ms := peers * (machine.slow_start or 0) / machine.inter_host_bw):
+        return Transport.of(machine.inter_host_bw, latency)
+    return Transport(machine.inter_host_bw, Curve((0.0, slow_ms), (latency, latency + 2 * slow_ms)))

@@ -18,11 +18,11 @@ from coshard.search.problem import Problem
 from coshard.search.relaxation import Node, Relaxation, Relaxed
 
 # The most that a piece may take: a share of each phase, and a share of a device's memory.
-_GRAINS = ((1.0, 1.0), (1.0, 0.5), (0.6, 1.0), (0.6, 0.3))
+_GRAINS = ((1.0, 1.0), (1.0, 0.5), (0.85, 1.0), (0.6, 0.3))
 # A piece that is too long by only this share of the step does no harm.
 _HARMLESS = 0.005
 # A snug packing aims this far above the relaxation's loads, which only a liquid could keep to.
-_SNUG_AIMS = (1.05, 1.12)
+_SNUG_AIMS = (1.04, 1.08, 1.12, 1.16)
 
 
 def rounded(problem: Problem, relaxed: Relaxed) -> Ints:
@@ -54,7 +54,10 @@ def packable_mixes(problem: Problem, relaxation: Relaxation, leaves: Sequence[Le
     """For each leaf and each grain, unless it cannot fit or repeats another."""
     mixes: dict[bytes, Relaxed] = {}
     for leaf, grain in product(leaves, _GRAINS):
-        mix = relaxation.solve(Node(_fine_enough(problem, leaf, *grain), leaf.node.paid), with_host=False)
+        # Finer pieces can add to a load, so only the lower end of each span is kept.
+        spans = {resource: (low, np.inf) for resource, (low, _) in leaf.node.spans.items()}
+        node = Node(_fine_enough(problem, leaf, *grain), leaf.node.paid, spans)
+        mix = relaxation.solve(node, with_host=False)
         if np.isfinite(mix.ms):
             mixes.setdefault(rounded(problem, mix).tobytes(), mix)
     return list(mixes.values())

@@ -35,7 +35,7 @@ _WIDE_GAP = 0.08
 _MORE_ROUNDS = 3
 # While the gap is still above the first figure, the search starts afresh with the second figure's work.
 _FRESH_STARTS = ((0.10, 100_000_000), (0.12, 800_000_000))
-_LEAVES_TO_START_FROM = 4
+_LEAVES_TO_START_FROM = 8
 # A gap this small is far below the error of any cost model.
 _CLOSE_ENOUGH = 0.002
 # Cutting every table in two has to gain this share of the step, even before the plan is simplified.
@@ -96,14 +96,20 @@ def solve(problem: Problem, progress: Progress = quiet, until_it_fits: bool = Fa
     issue_ms = sum(problem.clock.issue_ms(each) for each in problem.traits if isinstance(each, Overhead))
     bounding = Tree(problem, relaxation, with_host=True) if issue_ms > tree.quickest.ms else tree
     bound_ms = max(_tightened(bounding, quickest.timeline.step_ms, work), tree.quickest.ms)
-    leaves = bounding.quickest_few(_LEAVES_TO_START_FROM)
     if quickest.timeline.phases["host"] and quickest.timeline.step_ms > bound_ms * (1 + SLACK):
         # Trading one overhead for a cheaper one is no small change, so annealing does not find it.
-        quickest = search.best_from([leaf.relaxed for leaf in leaves], quickest, work)
-    for gap, effort in _FRESH_STARTS:
-        if quickest.timeline.step_ms > bound_ms * (1 + gap):
-            mixes = packable_mixes(problem, relaxation, leaves)
-            quickest = search.best_from(mixes, quickest, max(effort, 2 * work))
+        mixes = [leaf.relaxed for leaf in bounding.quickest_few(_LEAVES_TO_START_FROM)]
+        quickest = search.best_from(mixes, quickest, work)
+    for gap, least_work in _FRESH_STARTS:
+        # Either the bound or the plan is at fault, so each gets more work.
+        effort = max(least_work, 2 * work)
+        enough_ms = quickest.timeline.step_ms / (1 + gap)
+        if bound_ms < enough_ms:
+            bounding.grow(effort / _COST_OF_RELAXING, enough_ms)
+            bound_ms = max(bound_ms, bounding.quickest.ms)
+        if bound_ms < enough_ms:
+            mixes = packable_mixes(problem, relaxation, bounding.quickest_few(_LEAVES_TO_START_FROM))
+            quickest = search.best_from(mixes, quickest, effort)
     progress("simplifying")
     simplest, quickest = Simplifier(search.annealer, search.useful(quickest), work).simplest(quickest)
     return Solution(simplest.choices, True, simplest.timeline.step_ms, quickest.timeline.step_ms, bound_ms)
@@ -166,6 +172,7 @@ class _Search:
     def best_from(self, mixes: list[Relaxed], known: Outcome, work: float) -> Outcome:
         """A knock-out among the known plan and a packing of each mix. Each keeps to its own overheads."""
         self._progress(f"starting afresh, at {known.timeline.step_ms:.4g} ms")
+        mixes = [mix for mix in mixes if mix.ms <= known.timeline.step_ms]
         field = [(packed(self.annealer, mix), self.annealer.also_trying(mix)) for mix in mixes]
         field.sort(key=lambda entry: promise_ms(entry[0]))
         field = [(known, self.annealer), *field[: self._runs(work / len(_HEATS))]]
@@ -179,7 +186,8 @@ class _Search:
                 field[at] = min(start, found, key=_rank), annealer
             field.sort(key=lambda entry: _rank(entry[0]))
             del field[ceil(len(field) / 3) :]
-        return field[0][0]
+        best, self.annealer = field[0]
+        return best
 
     def _runs(self, work: float) -> int:
         return int(np.clip(work / self._full_run, _FEWEST_RUNS, _MOST_RUNS))

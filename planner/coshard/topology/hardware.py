@@ -233,6 +233,9 @@ class HardwareProfile(Model):
     peer_latency: Latency | None = Field(
         default=None, description="what each rank of another host or pod adds to an all-to-all"
     )
+    slow_start: Size | None = Field(
+        default=None, description="so much of each message to such a rank travels at half of the link's rate"
+    )
     hop_latency: Latency | None = Field(
         default=None, description="what each doubling of the hosts or pods adds to an all-reduce"
     )
@@ -267,7 +270,7 @@ class HardwareProfile(Model):
         if self.scaled_from is None:
             return self
         model = HardwareProfile.preset(self.scaled_from).completed()
-        lent = ("sweeps", "peer_latency", "hop_latency", "launch", "host_wait")
+        lent = ("sweeps", "peer_latency", "slow_start", "hop_latency", "launch", "host_wait")
         borrowed = {name: getattr(model, name) for name in lent} | {"rates": self.rates_from(model)}
         lacking = {name: value for name, value in borrowed.items() if getattr(self, name) is None}
         return self.model_copy(update=lacking | {"scaled_from": None})

@@ -70,6 +70,7 @@ class Machine(Model):
     latency: Latency = 0.0
     inter_host_latency: Latency | None = None
     peer_latency: Latency = 0.0
+    slow_start: Size | None = None
     hop_latency: Latency = 0.0
     all_to_all: _Points | None = None
     all_reduce: _Points | None = None

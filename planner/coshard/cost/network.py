@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import log2
 
 import numpy as np
 
@@ -57,7 +58,8 @@ class Network:
     @classmethod
     def of(cls, machine: Machine) -> Network:
         near = Transport.of(machine.near_bw, machine.latency, machine.all_to_all)
-        far = Transport.of(machine.inter_host_bw, max(machine.inter_host_latency or 0, near.curve.latency))
+        crossing = max(machine.inter_host_latency or 0, near.curve.latency)
+        far = _between_pods(machine, crossing)
         points = None if machine.all_reduce_bw else machine.all_reduce
         inside = Transport.of(machine.all_reduce_bw or machine.near_bw, machine.latency, points)
         if machine.pods == 1:
@@ -65,9 +67,19 @@ class Network:
         # NCCL runs one ring through each device's own link between hosts, so their bandwidths add up.
         between = machine.inter_host_bw * machine.pod_ranks
         rings = between if machine.pod_ranks == 1 else min(between, inside.bandwidth)
-        latency = max(far.curve.latency, inside.curve.latency)
+        # A small all-reduce goes up a tree of the pods, and down again.
+        latency = max(crossing, inside.curve.latency) + log2(machine.pods) * machine.hop_latency
         return cls(near, far, Transport.of(machine.inter_host_all_reduce_bw or rings, latency))
 
     def latency(self, machine: Machine) -> float:
         """Of the smallest all-to-all among all ranks."""
         return (self.far if machine.pods > 1 else self.near).curve.latency * (machine.world_size > 1)
+
+
+def _between_pods(machine: Machine, crossing_ms: float) -> Transport:
+    """An all-to-all has a message for each peer, and a rank's link starts them one after another."""
+    peers = machine.world_size - machine.pod_ranks
+    latency = crossing_ms + peers * machine.peer_latency
+    if not (slow_ms := peers * (machine.slow_start or 0) / machine.inter_host_bw):
+        return Transport.of(machine.inter_host_bw, latency)
+    return Transport(machine.inter_host_bw, Curve((0.0, slow_ms), (latency, latency + 2 * slow_ms)))

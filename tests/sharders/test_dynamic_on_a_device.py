@@ -23,7 +23,7 @@ LAYOUTS = [
 def plan_with(dynamic, layouts=LAYOUTS, rows=256, **settings):
     table = {"num_embeddings": rows, "embedding_dim": 16, "pooling_factors": [3], "dynamic": dynamic}
     tables = [table | {"name": f"t{number}"} for number in range(len(layouts))]
-    return plan_of(tables, layouts, 2, optimizer="adagrad", **settings)
+    return plan_of(tables, layouts, 2, device="npu", optimizer="adagrad", **settings)
 
 
 @needs_interpreter

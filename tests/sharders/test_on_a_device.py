@@ -203,9 +203,7 @@ def test_a_step_waits_once_and_makes_at_most_25_launches():
         assert whole.waits == {"copy to the host": 1}
         assert whole.launches["triton _look_up"]
         assert whole.launches.total() <= 25, whole.launches
-        assert whole.launches.total() == pytest.approx(
-            sum(each.launches for each in plan.estimate.overheads), abs=3
-        )
+        assert whole.launches.total() == sum(each.launches for each in plan.estimate.overheads)
 
 
 @pytest.mark.parametrize("kernel", [pytest.param("triton", marks=needs_interpreter), "torch"])

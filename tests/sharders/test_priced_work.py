@@ -17,6 +17,7 @@ from coshard_torch.commands.measuring import generated_batch
 from coshard_torch.diagnostics.trial import PRIMITIVES
 from coshard_torch.kernels.numba import NUMBA
 from coshard_torch.primitives.backend import REFERENCE, Backend
+from coshard_torch.primitives.data import Batch
 from coshard_torch.step.autograd import PendingOutput
 from coshard_torch.step.context import BatchShape, Settings
 from coshard_torch.step.engine import Engine, Setup
@@ -66,8 +67,10 @@ def collection_of(table):
 
 
 def finish(engine, received, plan):
-    output = PendingOutput(engine, received, None if plan.workload.inference else Training(0.5), {}).wait()
-    if output.requires_grad:
+    if plan.workload.inference:
+        engine.look_up(received).finish_forward()
+    else:
+        output = PendingOutput(engine, received, Training(0.5), {}).wait()
         output.backward(output.detach())
 
 
@@ -93,7 +96,9 @@ def work_on_the_device(group, plan):
     with standin.counting() as usage:
         for engine, batch, shape in steps:
             with standin.counting() as routing:
-                received = engine.send_counts(batch, shape).wait_for_counts().wait_for_ids()
+                # The sharders keep a copy, since a loader may refill its buffers.
+                kept = Batch(batch.ids.clone(), batch.lengths.clone())
+                received = engine.send_counts(kept, shape).wait_for_counts().wait_for_ids()
             with standin.counting() as rest:
                 finish(engine, received, plan)
             routed += routing.sorted
@@ -150,7 +155,7 @@ def assert_runs_as_priced(plan):
 def test_an_examples_launches_and_sorted_ids(name):
     plan = example_plan(name)
     to_route = priced(plan, Load.ROUTING, "split_id")
-    to_update = priced(plan, Load.UPDATE, "update_id", "replica_id")
+    to_update = priced(plan, Load.UPDATE, "update_id")
     for rank, work in enumerate(assert_runs_as_priced(plan)):
         # Bags have random lengths, and repeats are random too.
         assert (

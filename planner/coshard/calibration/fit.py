@@ -103,6 +103,9 @@ def modelled_timing(plan: Plan) -> Timing:
     routing += lengths["ids_exchange"] + lengths["overhead"] / 2
     lookup = mean[[Load.PROBES, Load.INSERTIONS, Load.LOOKUP]].sum() + fixed["lookup"]
     update = mean[Load.UPDATE] + fixed["update"]
+    # A store that is timed alone does its own staging.
+    lookup += mean[Load.STAGING] / 2
+    update += mean[Load.STAGING] / 2
     links = sum(lengths[name] for name in ("forward_exchange", "backward_exchange", "all_reduce"))
     rest = mean[Load.ASSEMBLY] + fixed["assembly"] + links + lengths["overhead"] / 2
     return Timing(routing, lookup, update, routing + lookup + update + rest)

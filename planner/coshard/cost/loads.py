@@ -35,6 +35,7 @@ class Load(IntEnum):
     INSERTIONS = auto()
     LOOKUP = auto()
     CACHE_FILL = auto()
+    STAGING = auto()
     ASSEMBLY = auto()
     UPDATE = auto()
     IDS_NEAR = auto()

@@ -20,6 +20,7 @@ from coshard.cost.network import Network
 from coshard.cost.shards import Shards
 from coshard.cost.traffic import gradient_bytes, lookups_of, outputs_of, ring_bytes
 from coshard.placement.buckets import BUCKET_ROWS
+from coshard.schedule.stores import ALIGNMENT, WIDEST_PLAIN
 from coshard.topology.machine import Machine
 from coshard.workload.access import by_frequency
 from coshard.workload.codecs import PLAIN, Format, Formats
@@ -44,10 +45,13 @@ _RESOLVING_BYTES_PER_ID = 40
 
 @dataclass(frozen=True)
 class NativeFormulas:
+    """With `stages_for_fbgemm`, vectors are copied out of fbgemm's own matrix, and gradients into one."""
+
     machine: Machine
     batch_size: int
     formats: Formats = PLAIN
     pipeline: Pipeline = "none"
+    stages_for_fbgemm: bool = False
     name: str = "coshard"
     pools_host_memory: bool = True
     rates_the_busiest_rank: bool = False
@@ -71,6 +75,8 @@ class NativeFormulas:
         self._add_lookups(priced.held, table, shards)
         if table.dynamic:
             self._add_map(priced.held, table, table.dynamic, shards)
+        elif self.stages_for_fbgemm:
+            self._add_staging(priced.held, table, shards)
         self._add_asking(priced.asked, table, shards)
         self._add_exchanges(priced, table, shards)
         if not table.inference:
@@ -99,6 +105,9 @@ class NativeFormulas:
         held[Load.ID_MAP] = _stored_rows(table, shards) * table.map_bytes
         held[Load.PROBES] = ids * rates.probe_id
         held[Load.INSERTIONS] = 0 if table.inference else inserted * each_insertion
+        if not (table.inference or self.machine.on_cpu):
+            # The host does not wait to learn which ids are new, so the others go through both sorts too.
+            held[Load.INSERTIONS] += np.maximum(ids - inserted, 0) * 2 * self.machine.work_rates.split_id
         held[Load.BUFFERS] += ids * _RESOLVING_BYTES_PER_ID
 
     def _add_lookups(self, held: Floats, table: Table, shards: Shards) -> None:
@@ -119,6 +128,12 @@ class NativeFormulas:
         held[Load.BUFFERS] = (
             requests * BATCHES_IN_FLIGHT[self.pipeline] + vector_bytes * (served - 1) / served
         )
+
+    def _add_staging(self, held: Floats, table: Table, shards: Shards) -> None:
+        in_fbgemm = (shards.copies == 1) & (shards.width % ALIGNMENT == 0) & (shards.width <= WIDEST_PLAIN)
+        staged = in_fbgemm * shards.served * shards.vectors * 4 * shards.width
+        held[Load.STAGING] = _passes(table) * staged * self.machine.work_rates.gather_byte
+        held[Load.BUFFERS] += staged
 
     def _add_updates(self, held: Floats, table: Table, shards: Shards) -> None:
         rates = self.machine.work_rates
@@ -190,7 +205,9 @@ class NativeFormulas:
         )
         lengths = bags * (shards.rows > 0) * shards.sends_lengths
         received = np.where(shards.relays > 0, bags * shards.relays / shards.parts, shards.vectors)
-        each_id = rates.route_id + shards.sorts * rates.split_id + shards.merges_repeats * rates.unique_id
+        # The bands of a table share one sort of its ids.
+        sorting = shards.sorts * rates.split_id + shards.merges_repeats * rates.unique_id
+        each_id = rates.route_id + sorting * shards.width / table.embedding_dim
         asked[Load.ROUTING] = lengths * rates.route_bag + ids * each_id
         requests = ids * (_HELD_BYTES_PER_ID + shards.sorts * _ENTRY_BYTES) + lengths * _BYTES_PER_BAG
         asked[Load.BUFFERS] = (

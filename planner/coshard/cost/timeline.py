@@ -33,7 +33,7 @@ _COMPUTING = {
     "routing": (Load.ROUTING,),
     "prefetch": (),
     "lookup": (Load.UNPACKING, Load.PROBES, Load.INSERTIONS, Load.LOOKUP),
-    "assembly": (Load.ASSEMBLY,),
+    "assembly": (Load.STAGING, Load.ASSEMBLY),
     "update": (Load.UPDATE,),
 }
 _ON_LINKS = [load for load in Load if Load.IDS_NEAR <= load < Load.WEIGHTS]

@@ -63,7 +63,8 @@ class Target(ABC):
 
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
         batch_size = workload.local_batch_size(machine.world_size)
-        return NativeFormulas(machine, batch_size, Formats.named(exchange_dtype), workload.pipeline)
+        stages = machine.compute_device == "cuda" and not self.is_stock
+        return NativeFormulas(machine, batch_size, Formats.named(exchange_dtype), workload.pipeline, stages)
 
     @abstractmethod
     def streams(self, collection: Hashable) -> list[Stream]:

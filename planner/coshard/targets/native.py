@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from coshard.cost.launches import conversions_of, overheads_of
 from coshard.cost.loads import GRADIENTS_OF, Load
 from coshard.cost.overheads import Overhead
 from coshard.cost.shards import Band
@@ -15,7 +16,7 @@ from coshard.placement.layout import ExchangeName, Layout
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.topology.machine import Machine
-from coshard.workload.codecs import PLAIN, Formats
+from coshard.workload.codecs import Formats
 from coshard.workload.dynamic import NO_COPIES
 from coshard.workload.table import Table
 
@@ -63,60 +64,10 @@ class Native(Target):
         return self.streams(collection)[0]
 
     def overheads(self, table: Table, band: Band, stream: Stream, machine: Machine) -> Iterator[Overhead]:
-        """tests/sharders/test_on_a_device.py counts the launches of real steps against these."""
-        owner = stream.collection
-        shared = int(machine.world_size > 1)
-        yield Overhead(
-            "routing and assembly",
-            owner,
-            launches=8,
-            waits=1,
-            collectives=shared,
-            headers=shared,
-            kernels=("routing", "assembly"),
-        )
-        if band.sorts:
-            yield Overhead("sorting ids", owner, launches=5, calls=1, sorts=("routing",))
-        if band.copies < machine.world_size:
-            yield Overhead("exchanges", owner, collectives=3 - table.inference)
-        if band.relays and shared:
-            collectives = 2 - table.inference
-            yield Overhead(
-                "relays", owner, launches=2, collectives=collectives, calls=1, kernels=("assembly",)
-            )
-        copies = "one" if band.copies == 1 else "all" if band.copies == machine.world_size else "some"
-        store = (
-            owner,
-            table.data_type,
-            table.optimizer,
-            band.in_host,
-            band.cached,
-            copies,
-            bool(table.dynamic),
-        )
-        if table.inference:
-            if table.dynamic:
-                yield Overhead("a map of ids", store, launches=4, calls=1, kernels=("lookup",))
-            yield Overhead("a store", store, launches=1, calls=1, kernels=("lookup",))
-            return
-        if table.dynamic:
-            yield Overhead("a map of ids", store, launches=9, calls=1, kernels=("lookup",), sorts=("lookup",))
-        both = ("lookup", "update")
-        if copies == "one":
-            yield Overhead("a store", store, launches=6, calls=1, kernels=both, sorts=("update",))
-        else:
-            # The gradients of copies are added up where they fall, with no sort.
-            yield Overhead("a store", store, launches=4, calls=1, kernels=both)
-        if copies == "all":
-            yield Overhead("all-reduce", owner, collectives=1)
-        elif copies == "some":
-            yield Overhead("sums in groups", owner, launches=4, collectives=2, calls=1, kernels=("update",))
+        return overheads_of(table, band, stream.collection, machine)
 
     def conversions(self, table: Table, stream: Stream, formats: Formats) -> Iterator[Overhead]:
-        """A cast is one launch at each end. A codec also pads the values, and copies what it decoded."""
-        ways = formats[:1] if table.inference else formats
-        if launches := sum(6 if each.is_quantised else 2 for each in ways if each != PLAIN.forward):
-            yield Overhead("conversions", stream.collection, launches=launches, kernels=("assembly",))
+        return conversions_of(table, stream.collection, formats)
 
 
 def _recipes(table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -> Iterator[Recipe]:

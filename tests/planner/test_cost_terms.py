@@ -48,7 +48,10 @@ def loads(chosen, ones=(), table=TABLE, topology=None, rates=None, **settings):
         ("route_id", WHOLE, Load.UNPACKING, 4 * IDS),
         ("route_bag", BY_ROWS, Load.ROUTING, 4 * BAGS),
         ("split_id", BY_ROWS, Load.ROUTING, IDS),
+        ("split_id", layout([[0, 1], [2, 3]], Shard(0), Shard(1)), Load.ROUTING, IDS),
         ("unique_id", UNIQUE, Load.ROUTING, IDS),
+        ("gather_byte", WHOLE, Load.STAGING, 2 * 4 * VECTORS),
+        ("gather_byte", COPIES, Load.STAGING, 0),
         ("lookup_id", WHOLE, Load.LOOKUP, 4 * IDS),
         ("lookup_byte", WHOLE, Load.LOOKUP, 4 * IDS * ROW_BYTES),
         ("miss_byte", WHOLE, Load.LOOKUP, 4 * IDS * ROW_BYTES),
@@ -100,22 +103,39 @@ def test_links_and_host_memory(chosen, settings, load, expected):
 
 
 ASKING, HOLDING, SORTING = 8 * (IDS + BAGS), 8 * (IDS + BAGS), 24 * IDS
+# fbgemm writes the vectors of all four ranks into a matrix of its own.
+STAGED = 4 * VECTORS
 
 
 @pytest.mark.parametrize(
     ("chosen", "pipeline", "expected"),
     [
         # The output and what is received, and the vectors for three other ranks.
-        (WHOLE, "none", ASKING + 2 * VECTORS + 4 * (HOLDING + SORTING) + 3 * VECTORS),
-        (CACHED, "prefetch", 3 * (ASKING + 4 * HOLDING) + 4 * SORTING + 5 * VECTORS + 4 * IDS * 56),
+        (WHOLE, "none", ASKING + 2 * VECTORS + 4 * (HOLDING + SORTING) + 3 * VECTORS + STAGED),
+        (CACHED, "prefetch", 3 * (ASKING + 4 * HOLDING) + 4 * SORTING + 5 * VECTORS + 4 * IDS * 56 + STAGED),
         # The output alone, and the gradient and its sum.
         (COPIES, "none", ASKING + HOLDING + SORTING + VECTORS + 2 * WEIGHTS),
         # The output, a sum from each host, three other ranks' vectors, and a relay's sum and its gradient.
-        (RELAYED, "none", 24 * IDS + 32 * BAGS + 8 * IDS + 32 * BAGS + SORTING + (1 + 2 + 3 + 2) * VECTORS),
+        (
+            RELAYED,
+            "none",
+            24 * IDS + 32 * BAGS + 8 * IDS + 32 * BAGS + SORTING + (1 + 2 + 3 + 2) * VECTORS + STAGED,
+        ),
     ],
 )
 def test_buffers(chosen, pipeline, expected):
     assert loads(chosen, pipeline=pipeline)[Load.BUFFERS] == pytest.approx(expected, rel=1e-6)
+
+
+def test_only_tables_in_fbgemm_under_our_sharders_are_staged():
+    for settings in ({"table": DYNAMIC}, {"table": TABLE | {"embedding_dim": 7}}, {"target": "torchrec"}):
+        assert loads(WHOLE, ["gather_byte"], **settings)[Load.STAGING] == 0
+
+
+def test_a_device_sorts_all_of_a_dynamic_tables_ids_twice():
+    known = {"insert_id": 0, "probe_id": 0, "insert_byte": 0}
+    all_known = DYNAMIC | {"dynamic": {"new_ids": 0}}
+    assert loads(WHOLE, ["split_id"], all_known, rates=known)[Load.INSERTIONS] == pytest.approx(2 * 4 * IDS)
 
 
 def test_the_topologys_multipliers():
@@ -152,7 +172,7 @@ def test_a_header_costs_a_latency_and_a_store_a_call():
     [
         (WHOLE, {}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1 + 10}),
         (UNIQUE, {}, {"routing": 1 + 10, "lookup": 1, "assembly": 1, "update": 1 + 10}),
-        (COPIES, {}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1}),
+        (COPIES, {}, {"routing": 1, "lookup": 1, "update": 1}),
         (WHOLE, {"inference": True}, {"routing": 1, "lookup": 1, "assembly": 1}),
         (WHOLE, {"target": "torchrec"}, {"routing": 1, "lookup": 1, "assembly": 1, "update": 1 + 10}),
     ],

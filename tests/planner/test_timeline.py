@@ -82,7 +82,7 @@ def test_stock_sharders_have_a_collective_for_each_type():
 def test_no_step_is_shorter_than_the_time_to_issue_it():
     slow_host = LINKS.model_copy(update={"launch": 0.5, "host_wait": 2})
     plan = on(slow_host, [table()], [layout([0])])
-    assert plan.step_ms == (14 + 4) * 0.5 + 2
+    assert plan.step_ms == (15 + 4) * 0.5 + 2
     assert any("to issue a step" in note for note in notes(plan))
 
 

@@ -134,7 +134,13 @@ def example_plan(name, **settings):
     workload = Workload.load(WORKLOADS / f"{name}.json")
     roomy = HardwareProfile.preset("ascend-910c").model_copy(update={"hbm_cap": 2**48})
     plan = shrink_plan(coshard.make_plan(workload, Topology(2, "npu"), hardware=roomy), 200)
-    return replace(plan, workload=plan.workload.replace(batch_size=BATCH, global_batch_size=None, **settings))
+    # Generated ids are shuffled by a hash, which would leave a third of so few rows unread.
+    tables = [
+        dict(table) | {"access": table.access and table.access.model_copy(update={"shuffled": False})}
+        for table in plan.workload.tables
+    ]
+    small = plan.workload.replace(tables=tables, batch_size=BATCH, global_batch_size=None, **settings)
+    return replace(plan, workload=small)
 
 
 def assert_runs_as_priced(plan):

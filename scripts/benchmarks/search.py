@@ -142,7 +142,7 @@ def mlperf(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmarks", nargs="*", default=["gaps", "speed", "mlperf"])
-    parser.add_argument("--hosts", default=",".join(map(str, range(2, 17))))
+    parser.add_argument("--hosts", default="2,3,4,5,6,7,8")
     parser.add_argument("--only", default="", help="workloads whose name contains this")
     parser.add_argument("--target", default="coshard", choices=["coshard", "torchrec"])
     parser.add_argument("--explain", action="store_true", help="also look for quicker runners-up")

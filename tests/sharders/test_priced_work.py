@@ -13,6 +13,7 @@ from coshard.plan.shrink import shrink_plan
 from coshard.schedule.sort_room import SPARE_ENTRIES
 from coshard.topology.hardware import Rates
 from coshard.workload.table import Optimizer
+from coshard_torch.adapter.exchange_formats import codecs_named
 from coshard_torch.commands.measuring import generated_batch
 from coshard_torch.diagnostics.trial import PRIMITIVES
 from coshard_torch.kernels.numba import NUMBA
@@ -52,7 +53,7 @@ def steps_of(plan, group, kernel, backend):
     for _, members in groupby(sorted(plan.tables.values(), key=collection_of), collection_of):
         tables = list(members)
         optimizers = [OptimizerSpec(table.optimizer or "sgd") for table in tables]
-        settings = Settings(kernel, exchange_dtype=plan.exchange_dtype)
+        settings = Settings(kernel, codecs=codecs_named(plan.exchange_dtype, plan.world_size))
         setup = Setup(
             [plan.layouts[table.name] for table in tables], plan.machine.pod_ranks, settings, backend
         )
@@ -174,7 +175,6 @@ def test_an_examples_launches_and_sorted_ids(name):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_examples_calls_of_fbgemm(name):
-    pytest.importorskip("fbgemm_gpu")
     # On a CPU, fbgemm has no Adam.
     plan = example_plan(name, optimizer="adagrad")
     stores = [each for each in plan.estimate.overheads if each.name == "a store"]
@@ -192,6 +192,7 @@ KINDS = {
     "copies in groups": (TABLE, layout([[0, 1], [2, 3]], Replicate(), Shard(0)), {}),
     "relays": (TABLE, layout([[0, 1], [2, 3]], Shard(0, 0), Shard(0, 1), reduction="host"), {}),
     "fp16 exchange": (TABLE, BY_ROWS, {"exchange_dtype": "fp16"}),
+    "int8 exchange": (TABLE, BY_ROWS, {"exchange_dtype": "int8"}),
     "inference": (TABLE, BY_ROWS, {"inference": True}),
     "dynamic": (TABLE | {"dynamic": True}, BY_ROWS, {}),
     "dynamic under LFU": (TABLE | {"dynamic": {"eviction": "lfu"}}, layout([0], exchange="unique"), {}),

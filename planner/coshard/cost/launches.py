@@ -25,9 +25,11 @@ def overheads_of(table: Table, band: Band, collection: Hashable, machine: Machin
 
 
 def conversions_of(table: Table, collection: Hashable, formats: Formats) -> Iterator[Overhead]:
-    """A cast is one launch at each end. A codec also pads the values, and copies what it decoded."""
+    """A cast is one launch at each end. A codec also copies what it decoded, and scales gradients twice."""
     ways = formats[:1] if table.inference else formats
-    if launches := sum(6 if each.is_quantised else 2 for each in ways if each != PLAIN.forward):
+    launches = sum(2 + each.is_quantised for each in ways if each != PLAIN.forward)
+    launches += 2 * (formats.backward.is_quantised and not table.inference)
+    if launches:
         yield Overhead("conversions", collection, launches=launches, kernels=("assembly",))
 
 

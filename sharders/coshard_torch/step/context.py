@@ -14,13 +14,11 @@ from coshard.schedule.id_layout import IdLayouts, lanes_in_batch, sorted_lengths
 from coshard.schedule.routing import Routing
 from coshard.schedule.sort_room import SortRoom
 from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
-from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.table import Table
 from coshard_torch.kernels.choice import KernelName
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Batch, DeviceAssembly, Lanes, Records, upload
 from coshard_torch.tables.optimizer import OptimizerSpec
-from coshard_torch.tables.store import DTYPES
 from coshard_torch.transport.codecs import Codecs
 from coshard_torch.transport.transport import Transport
 
@@ -34,7 +32,6 @@ class Settings:
     kernel: KernelName = "auto"
     bad_ids: Literal["raise", "ignore"] = "raise"
     all_reduce: AllReduce = "native"
-    exchange_dtype: ExchangeDtype = "fp32"
     codecs: Codecs | None = None
 
 
@@ -72,7 +69,7 @@ class StepContext:
             [each.max_gradient for each in optimizers], [len(t.pooling_factors) for t in tables]
         )
         self.gradient_limits = limits if np.isfinite(limits).any() else None
-        self.codecs = settings.codecs or Codecs.of_type(DTYPES[settings.exchange_dtype])
+        self.codecs = settings.codecs or Codecs(None, None)
         self.header = Header(routing)
         self.header_gather = upload(self.header.gather, device)
         self.id_layouts = IdLayouts(routing, self.weighted)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -53,10 +53,10 @@ class Quantised:
     def encode(self, values: Tensor, sizes: Sequence[int]) -> Tensor:
         if not len(values):
             return values.new_empty(0, dtype=self._codec.quantized_dtype)
-        if self._group > 1:
-            values = torch.cat(
-                [F.pad(part, (0, -len(part) % self._group)) for part in values.split(list(sizes))]
-            )
+        if any(size % self._group for size in sizes):
+            zeros = values.new_zeros(self._group)
+            padded = ((part, zeros[: -len(part) % self._group]) for part in values.split(list(sizes)))
+            values = torch.cat(list(chain.from_iterable(padded)))
         scaled = values if self._scale == 1 else values * self._scale
         # fbgemm's fp8 without scales takes only matrices.
         return self._codec.encode(scaled.view(1, -1), self._codec.create_context()).flatten()
@@ -69,7 +69,7 @@ class Quantised:
         if hasattr(context, "row_dim_quant"):
             context.row_dim_quant = self.encoded_size(self._group)
         values = self._codec.decode(encoded.view(1, -1), context).flatten().float()
-        if self._group > 1:
+        if any(size % self._group for size in sizes):
             parts = values.split([size + -size % self._group for size in sizes])
             values = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
         return values if self._scale == 1 else values / self._scale

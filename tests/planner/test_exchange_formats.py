@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from coshard import HardwareProfile, Plan, Shard, Workload, make_plan
+from coshard import HardwareProfile, InputError, Plan, Shard, Workload, make_plan
 from coshard.cost.loads import Load
 from tests.support.layouts import layout, machine, plan_of
 
@@ -59,3 +59,11 @@ def test_a_plan_keeps_its_format_in_one_spelling(given, stored, tmp_path):
 def test_a_format_that_no_codec_has_is_refused(name):
     with pytest.raises(ValueError, match="is not known"):
         Workload(batch_size=8, exchange_dtype=name, tables=[TABLE])
+
+
+@pytest.mark.parametrize("exchange_dtype", ["fp8", "mx4", "bf16/int8"])
+def test_means_are_refused_under_a_codec(exchange_dtype):
+    table = {"name": "query", "num_embeddings": 9, "embedding_dim": 8, "pooling": "mean"}
+    workload = Workload(batch_size=8, exchange_dtype=exchange_dtype, tables=[table])
+    with pytest.raises(InputError, match=f"'query' is mean-pooled, and {exchange_dtype} would lose"):
+        make_plan(workload, "h100")

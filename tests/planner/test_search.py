@@ -1,12 +1,13 @@
 """The search and its bound against brute force, on small problems. The bound is read before any clamping."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 
-from coshard import HardwareProfile, Workload, make_plan
+from coshard import HardwareProfile, Replicate, Workload, make_plan
 from coshard.cost.network import Curve
 from coshard.planning.attempt import attempt, draft
 from coshard.planning.space import Space
@@ -19,7 +20,7 @@ from coshard.search.simplify import SLACK
 from coshard.search.solve import solve
 from coshard.topology.files import read_preset
 from coshard.topology.machine import Room
-from tests.support.layouts import machine
+from tests.support.layouts import layout, machine
 from tests.support.recorded import WORKLOADS
 
 
@@ -151,3 +152,14 @@ def test_the_line_that_stands_for_a_curve_is_nowhere_above_it(seed):
     loads = np.linspace(low, min(high, 9), 200)
     assert (intercept + slope * loads <= curve(loads) + 1e-9).all()
     assert np.min(curve(loads) - intercept - slope * loads) < 0.1 or not intercept
+
+
+@pytest.mark.parametrize("preset", ["h100", "ascend-910b"])
+@pytest.mark.parametrize(("batch_size", "dense_ms"), [(1, 0), (64, 3), (1, 5000)])
+def test_tiny_tables_beside_a_long_step_stay_on_the_devices_within_a_true_bound(preset, batch_size, dense_ms):
+    tables = [{"name": f"t{n}", "num_embeddings": 10_000, "embedding_dim": 16} for n in range(4)]
+    plan = make_plan(Workload(batch_size=batch_size, dense_ms=dense_ms, tables=tables), preset)
+    copies = replace(plan, layouts=dict.fromkeys(plan.layouts, layout(range(8), Replicate())))
+    assert plan.lower_bound_ms <= copies.step_ms * (1 + 1e-6)
+    assert plan.step_ms <= copies.step_ms * 1.01
+    assert all(region.host_cache is None for each in plan.layouts.values() for region in each.regions)

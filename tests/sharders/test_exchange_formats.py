@@ -63,3 +63,10 @@ def test_a_format_that_the_device_lacks_is_refused_by_name_on_every_rank():
     plan = plan_of([table], [layout([0])], 2, batch_size=4, exchange_dtype="fp8:256")
     for outcome in outcomes_of(2, shard_only, plan):
         assert "cannot be exchanged as fp8:256 on cpu" in str(outcome)
+
+
+def test_means_are_refused_under_a_codec_on_every_rank():
+    table = {"name": "t", "num_embeddings": 8, "embedding_dim": 8, "pooling": "mean"}
+    plan = plan_of([table], [layout([0])], 2, batch_size=4, exchange_dtype="int8")
+    for outcome in outcomes_of(2, shard_only, plan):
+        assert "'t' is mean-pooled, and int8 would lose" in str(outcome)

@@ -130,6 +130,7 @@ def test_widths_that_fbgemm_would_pad_are_left_to_the_back_end(monkeypatch):
     assert stores_on_a_gpu([128, 128], layouts, monkeypatch) == {(128,): True}
 
 
-def test_each_cached_width_has_a_cache_of_its_own(monkeypatch):
-    cached = Layout((Region(Mesh([0]), host_cache=0.2),))
+@pytest.mark.parametrize("host_cache", [0.0, 0.2])
+def test_each_width_in_host_memory_has_a_store_of_its_own(host_cache, monkeypatch):
+    cached = Layout((Region(Mesh([0]), host_cache=host_cache),))
     assert stores_on_a_gpu([8, 128, 8], [cached] * 3, monkeypatch) == {(128,): True, (8,): True}

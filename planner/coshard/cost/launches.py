@@ -59,7 +59,7 @@ def _of_the_reader(table: Table, band: Band, owner: Hashable, machine: Machine) 
 
 def _of_the_holder(table: Table, band: Band, owner: Hashable, machine: Machine) -> Iterator[Overhead]:
     copies = "one" if band.copies == 1 else "all" if band.copies == machine.world_size else "some"
-    widths = width_group(int(band.width), band.cached)
+    widths = width_group(int(band.width), band.cached if band.in_host else None)
     store = (
         owner,
         table.data_type,

@@ -41,13 +41,13 @@ WIDEST_PLAIN = 1024
 def width_group(width: int, host_cache: float | None) -> WidthGroup:
     """Widths that would hold others back are kept apart from them.
 
-    One that is odd or wide would take its store off fbgemm. In a cache, every row takes the room of the
-    widest, so each width has a cache of its own.
+    One that is odd or wide would take its store off fbgemm. In host memory each width stands alone, since a
+    cache gives every row the room of its widest, and only fbgemm, which would pad them, can read them there.
 
     >>> [width_group(width, None) for width in (8, 128, 7, 2048)], width_group(8, host_cache=0.2)
     (['plain', 'plain', 'odd', 'wide'], 8)
     """
-    if host_cache:
+    if host_cache is not None:
         return width
     if width % ALIGNMENT:
         return "odd"

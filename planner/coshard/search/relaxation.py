@@ -29,6 +29,8 @@ _TOLERANCE = 1e-6
 # In steps for all of a memory. A price this high means that the memory cannot be had at all.
 _HIGHEST_PRICE = 1e7
 _LEAST_LACK = 1e-3
+# Times are in units of the tables' work. If that is tiny, the rest of a step must not look like that price.
+_MOST_FIXED_UNITS = 100
 _NO_ROW = -1
 
 
@@ -89,7 +91,10 @@ class Relaxation:
         counts = problem.counts[problem.kind_of_option][:, None]
         self._busy = problem.mean[:, :DEVICE].sum(axis=1)
         self._least = problem.counts * problem.by_kind(np.minimum, self._busy)
-        self.unit = max(float(self._least.sum()), 1e-9)
+        overheads = [(at, each) for at, each in enumerate(problem.traits) if isinstance(each, Overhead)]
+        fixed_ms = clock.dense_ms + clock.machine.work_rates.step + sum(each.latency for each in clock.curves)
+        fixed_ms += sum(sum(clock.fixed_ms(each)) + clock.issue_ms(each) for _, each in overheads)
+        self.unit = max(float(self._least.sum()), fixed_ms / _MOST_FIXED_UNITS, 1e-9)
         pool = np.maximum([problem.room.device.sum(), problem.room.host.sum()], 1)
         self._memory = counts * problem.mean[:, DEVICE:] * problem.world_size / pool
         self._units = np.append(np.full(len(timed), self.unit), max(problem.room.device.max(), 1))
@@ -98,7 +103,6 @@ class Relaxation:
         )
         self._shared = np.hstack([self._memory, means, floors])
 
-        overheads = [(at, each) for at, each in enumerate(problem.traits) if isinstance(each, Overhead)]
         costs = np.array([[*clock.fixed_ms(each), clock.issue_ms(each)] for _, each in overheads]).reshape(
             -1, 3
         )
@@ -194,7 +198,8 @@ class Relaxation:
             true = problem.clock.curves[resource](tops[resource])
             underpriced[resource] = (true - intercept - slope * tops[resource]) * (tops[resource] > 0)
         # With memory to be had only at the prohibitive price, there is no plan.
-        cannot_fit = need.sum() > prices.sum() * (1 + 1e-9) or ms > _HIGHEST_PRICE * _LEAST_LACK * self.unit
+        pays_that_price = values[self._lacks].any() and ms > _HIGHEST_PRICE * _LEAST_LACK * self.unit
+        cannot_fit = need.sum() > prices.sum() * (1 + 1e-9) or pays_that_price
         return Relaxed(
             np.inf if cannot_fit else ms,
             regret,

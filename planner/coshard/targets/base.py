@@ -34,6 +34,7 @@ class Target(ABC):
         """Raises if no layouts could make this workload run."""
         if self.is_stock and workload.exchange_dtype != "fp32":
             raise InputError(f"exchange_dtype {workload.exchange_dtype} needs --target coshard")
+        Formats.named(workload.exchange_dtype).check_carries(workload.tables, machine.world_size)
 
     @abstractmethod
     def recipes(self, table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -> Iterator[Recipe]:

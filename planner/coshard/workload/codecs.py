@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
 from coshard.errors import InputError
 from coshard.files.schema import suggest
+from coshard.workload.table import Table
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1, "mx4": 0.5}
 # fbgemm fixes the group of int8, and this is also its default for mx4.
@@ -67,6 +69,15 @@ class Formats(NamedTuple):
     @property
     def name(self) -> str:
         return "/".join(dict.fromkeys(each.name for each in self))
+
+    def check_carries(self, tables: Iterable[Table], world_size: int) -> None:
+        """Holders send sums, and get gradients that were divided. Either can be far from a codec's scale."""
+        means = [table.name for table in tables if table.pooling == "mean"]
+        if means and world_size > 1 and any(each.is_quantised for each in self):
+            raise InputError(
+                f"table {means[0]!r} is mean-pooled, and {self.name} would lose the means of its long bags; "
+                "exchange fp16 or bf16, or pool the table by sum"
+            )
 
 
 def read_exchange_dtype(value: object) -> str:

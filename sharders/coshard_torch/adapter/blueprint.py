@@ -9,7 +9,7 @@ import torch
 
 from coshard.errors import InputError
 from coshard.placement.buckets import row_multiple
-from coshard.workload.codecs import ExchangeDtype
+from coshard.workload.codecs import ExchangeDtype, Formats
 from coshard.workload.dynamic import NO_COPIES
 from coshard.workload.table import Table
 from coshard_torch.adapter.collection_plan import CollectionPlan, TablePlan, kinds_differ, unasked_bands
@@ -44,6 +44,7 @@ class Blueprint:
                 f"the plan is for a world size of {plan.world_size}, and the job has {world_size}; "
                 "start that many ranks, or plan again"
             )
+        Formats.named(self._exchange_dtype).check_carries(self.tables, world_size)
         for table, optimizer in zip(self.tables, self.optimizers, strict=True):
             if (row_multiple(plan[table.name].shape) > 1) != bool(table.dynamic):
                 raise kinds_differ(table.name, is_dynamic=bool(table.dynamic))

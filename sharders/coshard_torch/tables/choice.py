@@ -49,8 +49,7 @@ def _fbgemm_is_quickest(shape: StoreShape, backend: Backend, device: torch.devic
     """It gives all of a call's widths the same number of bags, so it would work on padding if they differ."""
     if backend is REFERENCE:
         return True
-    is_even = shape.answers_every_bag or len(shape.stacks) == 1
-    return device.type != "cpu" and (is_even or shape.key.host_cache is not None)
+    return device.type != "cpu" and (shape.answers_every_bag or len(shape.stacks) == 1)
 
 
 def fbgemm_obstacle(shape: StoreShape, device: torch.device) -> str | None:

@@ -81,6 +81,9 @@ def test_every_named_layout_with_every_exchange(pooling, weighted, optimizer):
 def half_precision(group, data_type, exchange_dtype):
     rng = random.Random(5)
     tables = [random_table(rng, f"t{number}", data_type=data_type, embedding_dim=16) for number in range(8)]
+    if exchange_dtype == "int8":
+        # It is refused for means.
+        tables = [table | {"pooling": "sum"} if table["pooling"] == "mean" else table for table in tables]
     layouts = [random_layout(rng, table, group.size) for table in tables]
     plan = plan_of(tables, layouts, group.size, 2, optimizer="adagrad", exchange_dtype=exchange_dtype)
     found = compare(plan, group, batch_size=7)

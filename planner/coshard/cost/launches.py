@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 from coshard.cost.overheads import Overhead
 from coshard.cost.shards import Band
-from coshard.schedule.stores import width_group
+from coshard.schedule.stores import kind_of_copies, width_group
 from coshard.topology.machine import Machine
 from coshard.workload.codecs import PLAIN, Formats
 from coshard.workload.table import Table
@@ -58,7 +58,7 @@ def _of_the_reader(table: Table, band: Band, owner: Hashable, machine: Machine) 
 
 
 def _of_the_holder(table: Table, band: Band, owner: Hashable, machine: Machine) -> Iterator[Overhead]:
-    copies = "one" if band.copies == 1 else "all" if band.copies == machine.world_size else "some"
+    copies = kind_of_copies(int(band.copies), machine.world_size)
     widths = width_group(int(band.width), band.cached if band.in_host else None)
     store = (
         owner,

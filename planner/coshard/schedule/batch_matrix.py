@@ -53,10 +53,10 @@ class BatchMatrix(NamedTuple):
         padding = features * height - counts
         first_bags = starts_of(own["vectors"]) + np.repeat(starts_of(padding), replies_by_stack)
         widths = np.repeat([stack.width for stack in stacks], features)
-        in_arena, in_output = (
-            _assembly(own[chosen], first_bags[chosen], height, widths)
-            for chosen in ((own["in_output"] == side) & (own["vectors"] > 0) for side in (0, 1))
-        )
+        to_arena = (own["vectors"] > 0) & (own["in_output"] == 0)
+        to_output = (own["vectors"] > 0) & (own["in_output"] == 1)
+        in_arena = _assembly(own[to_arena], first_bags[to_arena], height, widths)
+        in_output = _assembly(own[to_output], first_bags[to_output], height, widths)
         firsts = own["first_vector"][0] + starts_of(counts)
         vectors = list(map(range, firsts.tolist(), (firsts + counts).tolist()))
         return cls(height, int(widths.sum()), vectors, padding.tolist(), (in_arena, in_output))

@@ -38,11 +38,15 @@ ALIGNMENT = 4
 WIDEST_PLAIN = 1024
 
 
+def kind_of_copies(copies: int, world_size: int) -> Copies:
+    return "one" if copies == 1 else "all" if copies == world_size else "some"
+
+
 def width_group(width: int, host_cache: float | None) -> WidthGroup:
     """Widths that would hold others back are kept apart from them.
 
     One that is odd or wide would take its store off fbgemm. In host memory each width stands alone, since a
-    cache gives every row the room of its widest, and only fbgemm, which would pad them, can read them there.
+    cache gives every row the room of its widest, and without one fbgemm would pad them.
 
     >>> [width_group(width, None) for width in (8, 128, 7, 2048)], width_group(8, host_cache=0.2)
     (['plain', 'plain', 'odd', 'wide'], 8)
@@ -66,12 +70,11 @@ class StoreKey(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, strip: Strip, optimizer: Hashable, world_size: int) -> StoreKey:
-        copies: Copies = "one" if strip.copies == 1 else "all" if strip.copies == world_size else "some"
         return cls(
             data_type=table.data_type,
             optimizer=optimizer,
             host_cache=strip.host_cache,
-            copies=copies,
+            copies=kind_of_copies(strip.copies, world_size),
             is_dynamic=table.dynamic is not None,
             widths=width_group(len(strip.columns), strip.host_cache),
         )

@@ -76,6 +76,7 @@ class StepContext:
         self.vector_layouts = VectorLayouts(routing, tables, self.drops_bad_ids)
         self.parts = Records(routing.parts, device)
         self.nodes = Records(routing.nodes, device)
+        self.pooling_factors = np.concatenate([table.pooling_factors for table in tables])
         self.sort_room = SortRoom()
         self._shaped: dict[BatchShape, Shaped] = {}
 
@@ -119,8 +120,7 @@ class Shaped:
         self._sort_room = context.sort_room
         sorted_bags = lanes["bags"] * lanes["sorts"]
         self._sorts_everything = sorted_bags.sum() == self.lanes.layers * self._total_bags
-        pooling_factors = np.concatenate([table.pooling_factors for table in context.tables])
-        self._expected_entries = float(sorted_bags @ pooling_factors[lanes["feature"]])
+        self._expected_entries = float(sorted_bags @ context.pooling_factors[lanes["feature"]])
         self._last_layout: DeviceLayout | None = None
         self._last_signature = b""
 

@@ -114,7 +114,8 @@ class FbgemmStore(Store):
     def _requests(self, matrix: BatchMatrix, bags: Bags) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rows, each counted within its stack, and the offsets and weights of the matrix's bags."""
         replies = self.shape.replies
-        first, stop = bags.id_edges[[replies.start, replies.stop]].tolist()
+        first = int(bags.id_edges[replies.start])
+        stop = int(bags.id_edges[replies.stop])
         rows = bags.rows[first:stop]
         if len(self.shape.stacks) > 1:
             rows = rows - self._first_rows[torch.bucketize(rows, self._first_rows[1:], right=True)]

@@ -66,7 +66,7 @@ class Launcher:
     def in_spans(self, kernel: Any, total: int, at_once: int, *arguments: Any, **constants: object) -> None:
         """The kernel calls `span_of_program` with the same `total` and `at_once`."""
         if total:
-            self._launch(kernel, min(-(-total // at_once), self.most_programs), arguments, constants)
+            self._launch(kernel, min(blocks_of(total, at_once), self.most_programs), arguments, constants)
 
     def by_record(self, kernel: Any, records: int, blocks: int, *arguments: Any, **constants: object) -> None:
         """The largest record has that many `blocks`. The kernel calls `record_and_turn`."""

@@ -18,7 +18,7 @@ from fbgemm_timings import SOURCES, WIDTH_SWEEP
 import coshard
 from coshard.report.summary import summarize
 from coshard.topology.settling import resolve
-from coshard.workload.table import Optimizer
+from coshard.workload.optimizers import TimedOptimizer
 
 H100 = coshard.HardwareProfile.preset("h100")
 BYTE_MS = 1 / H100.hbm_mem_bw
@@ -53,7 +53,7 @@ def profile(preset, figures):
     for name, value in figures.items():
         if name in rates:
             rates[name] = (
-                dict.fromkeys(get_args(Optimizer), value) if isinstance(rates[name], dict) else value
+                dict.fromkeys(get_args(TimedOptimizer), value) if isinstance(rates[name], dict) else value
             )
     # A byte that goes to or from memory costs the same, whether it is a row's, a vector's or a gradient's.
     # Each read is paid for as if from the processor's cache, so a first read adds only the rest.

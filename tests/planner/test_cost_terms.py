@@ -9,7 +9,7 @@ from coshard import HardwareProfile, Mesh, Replicate, Shard
 from coshard.cost.loads import Load
 from coshard.placement.layout import Layout, Region
 from coshard.topology.hardware import Rates
-from coshard.workload.table import Optimizer
+from coshard.workload.optimizers import TimedOptimizer
 from tests.support.layouts import layout, machine, plan_of
 
 # The table is small enough for each rank's batch to read every row.
@@ -27,7 +27,7 @@ CACHED, UNCACHED = (Layout((Region(Mesh([0]), host_cache=share),)) for share in 
 def loads(chosen, ones=(), table=TABLE, topology=None, rates=None, **settings):
     """Of rank 0, on 2 hosts of 2. The rates in `ones` are 1, and all others 0."""
     stated = {
-        name: dict.fromkeys(get_args(Optimizer), float(name in ones))
+        name: dict.fromkeys(get_args(TimedOptimizer), float(name in ones))
         if isinstance(rate, dict)
         else float(name in ones)
         for name, rate in Rates.of_bandwidth(1, 1)

@@ -12,7 +12,7 @@ from coshard.cost.loads import Load
 from coshard.plan.shrink import shrink_plan
 from coshard.schedule.sort_room import SPARE_ENTRIES
 from coshard.topology.hardware import Rates
-from coshard.workload.table import Optimizer
+from coshard.workload.optimizers import TimedOptimizer
 from coshard_torch.adapter.exchange_formats import codecs_named
 from coshard_torch.commands.measuring import generated_batch
 from coshard_torch.diagnostics.trial import PRIMITIVES
@@ -121,7 +121,7 @@ def calls_of_fbgemm(group, plan):
 def priced(plan, load, *units):
     """By rank, how many units of these kinds of work the plan pays for."""
     rates = {
-        name: dict.fromkeys(get_args(Optimizer), float(name in units))
+        name: dict.fromkeys(get_args(TimedOptimizer), float(name in units))
         if isinstance(rate, dict)
         else float(name in units)
         for name, rate in Rates.of_bandwidth(1, 1)

@@ -12,7 +12,7 @@ from coshard.arrays import Floats, significant
 from coshard.cost.loads import Load
 from coshard.plan.model import Plan
 from coshard.topology.hardware import Link, Rates
-from coshard.workload.table import Optimizer
+from coshard.workload.optimizers import TimedOptimizer
 
 _CACHE_SIZES = (2**20, 2**22, 2**24, 2**26)
 _BY_OPTIMIZER = [name for name, rate in Rates.of_bandwidth(1, 1) if isinstance(rate, dict)]
@@ -20,7 +20,7 @@ _UNKNOWNS = [
     (name, optimizer)
     for name in Rates.model_fields
     if name not in ("cache_bytes", "cache_row", "host_read_share")
-    for optimizer in (get_args(Optimizer) if name in _BY_OPTIMIZER else [None])
+    for optimizer in (get_args(TimedOptimizer) if name in _BY_OPTIMIZER else [None])
 ]
 
 

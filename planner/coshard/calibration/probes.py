@@ -11,7 +11,8 @@ from coshard.placement.mesh import Mesh, Replicate, Shard
 from coshard.plan.model import Plan
 from coshard.topology.machine import Machine
 from coshard.workload.model import Workload
-from coshard.workload.table import Optimizer, state_values
+from coshard.workload.optimizers import TimedOptimizer
+from coshard.workload.table import state_values
 
 _WAYS: tuple[tuple[str, ExchangeName], ...] = (
     ("whole", "dense"),
@@ -42,7 +43,7 @@ _MOST_MS_ON_LINKS = 150
 def probes(machine: Machine, scale: float) -> Iterator[Plan]:
     """Without end, and the same on every rank. All ranks bear the same load. `scale` multiplies the work."""
     rng, world = Random(0), machine.world_size
-    optimizers = get_args(Optimizer)
+    optimizers = get_args(TimedOptimizer)
     for number in count():
         optimizer = optimizers[number % len(optimizers)]
         ways = [_WAYS[number % len(_WAYS)], *rng.sample(_WAYS, rng.choice([0, 0, 1, 2]))]

@@ -93,7 +93,7 @@ def profile(
         int | None, Option(min=1, help="Samples a step on each rank. [default: 512]")
     ] = None,
     optimizer: Annotated[
-        str | None, Option(help="sgd, adagrad, rowwise_adagrad or adam. [default: adagrad]")
+        str | None, Option(help="Such as sgd, rowwise_adagrad or adam. [default: adagrad]")
     ] = None,
 ) -> None:
     """Measure click logs, and write their workload."""

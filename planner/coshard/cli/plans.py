@@ -26,7 +26,7 @@ TargetOption = Annotated[
 ]
 BatchSize = Annotated[int | None, Option(min=1, help="Samples a step on each rank, in place of the file's.")]
 OptimizerName = Annotated[
-    str | None, Option(help="sgd, adagrad, rowwise_adagrad or adam, in place of the file's.")
+    str | None, Option(help="Such as sgd, rowwise_adagrad or adam, in place of the file's.")
 ]
 DenseMs = Annotated[str | None, Option(help="The dense model's ms a step, in place of the file's.")]
 PipelineName = Annotated[str | None, Option(help="none, sparse_dist or prefetch, in place of the file's.")]

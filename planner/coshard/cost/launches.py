@@ -79,7 +79,7 @@ def _of_the_holder(table: Table, band: Band, owner: Hashable, machine: Machine) 
         yield Overhead("a store", store, launches=5, calls=1, kernels=("lookup", "update"), sorts=("update",))
     else:
         # Their gradients are added up where they fall, with no sort. Adam also notes which rows were read.
-        launches = 3 + (table.optimizer == "adam")
+        launches = 3 + (table.optimizer_traits.timed_as == "adam")
         yield Overhead("a store of copies", store, launches, calls=1, kernels=("lookup", "update"))
 
 

@@ -137,7 +137,7 @@ class NativeFormulas:
 
     def _add_updates(self, held: Floats, table: Table, shards: Shards) -> None:
         rates = self.machine.work_rates
-        optimizer = table.optimizer or "sgd"
+        optimizer = table.optimizer_traits.timed_as
         ids = shards.served * shards.ids
         read = self._read_bytes(table, shards)
         each_row = rates.row_update[optimizer] + table.row_bytes(shards.width) * rates.row_byte[optimizer]
@@ -237,14 +237,14 @@ class NativeFormulas:
         one_slice = (shards.copies < world) * gradient / shards.copies
         held[Load.COPIES_NEAR] = one_slice * shards.near_copies / network.near.bandwidth
         held[Load.COPIES_FAR] = one_slice * (shards.copies - 1 - shards.near_copies) / network.far.bandwidth
-        dense_byte = self.machine.work_rates.dense_byte[table.optimizer or "sgd"]
+        dense_byte = self.machine.work_rates.dense_byte[table.optimizer_traits.timed_as]
         held[Load.UPDATE] += (gradient + rows * table.row_bytes(shards.width)) * dense_byte
         held[Load.BUFFERS] += 2 * gradient
 
     def _move_to_host(self, held: Floats, table: Table, shards: Shards) -> None:
         in_host = shards.in_host > 0
         # fbgemm keeps a state of one value a row on the device, and any other beside the weights.
-        state = (table.optimizer != "rowwise_adagrad") * table.state_bytes(shards.width)
+        state = 4 * table.optimizer_traits.per_weight * shards.width
         held[Load.HOST] = in_host * (held[Load.WEIGHTS] + shards.rows * state)
         held[Load.STATE] -= in_host * shards.rows * state
         if table.dynamic:

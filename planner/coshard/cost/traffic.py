@@ -90,4 +90,4 @@ def ring_bytes(size: float, ranks: int) -> float:
 
 def gradient_bytes(table: Table, width: _Number) -> _Number:
     """A replicated row's gradient. Adam adds a flag, since it updates only the rows that were read."""
-    return 4 * (width + (table.optimizer == "adam"))
+    return 4 * (width + (table.optimizer_traits.timed_as == "adam"))

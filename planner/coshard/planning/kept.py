@@ -87,8 +87,8 @@ class Keeper:
         last = [region for region in old if region.bounds(table.shape)[0].stop == before]
         yield replace(layout, regions=(*old, *(replace(region, rows=new_rows) for region in last))), len(old)
         is_cut = len(layout.strips(old_table.shape)[0].columns) < table.embedding_dim
-        # Row-wise Adagrad keeps an accumulator for each band, so new rows must have the bands of the old.
-        if not (is_cut and table.optimizer == "rowwise_adagrad"):
+        # A row-wise optimizer treats each band apart, so new rows must have the bands of the old.
+        if not (is_cut and table.optimizer_traits.needs_whole_rows):
             for count in sorted({min(each, len(ranks)) for each in (1, 4, 8, 16, len(ranks))}):
                 region = Region(
                     Mesh(ranks[:count]), (Shard(0),) * (count > 1), new_rows, None, last[0].host_cache

@@ -77,18 +77,18 @@ def notes(plan: Plan) -> list[str]:
         )
     if split := banded_accumulators(plan):
         found.append(
-            f"Column splits give each band its own row-wise Adagrad accumulator: {', '.join(split[:5])}"
+            f"Column splits make a row-wise optimizer treat each band as a row: {', '.join(split[:5])}"
             + (f" and {len(split) - 5} more." if len(split) > 5 else ".")
         )
     return found
 
 
 def banded_accumulators(plan: Plan) -> list[str]:
-    """The tables whose row-wise Adagrad is changed by a column split."""
+    """The tables whose row-wise optimizer is changed by a column split."""
     return [
         name
         for name, table in plan.tables.items()
-        if table.optimizer == "rowwise_adagrad"
+        if table.optimizer_traits.needs_whole_rows
         and len(plan.layouts[name].strips(table.shape)[0].columns) < table.embedding_dim
     ]
 

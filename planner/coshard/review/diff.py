@@ -223,10 +223,11 @@ def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
         for field in ("optimizer", "data_type", "pooling")[differs_in_use:]:
             if getattr(was, field) != getattr(now, field):
                 yield f"{name}: {field} is {getattr(now, field)}, not {getattr(was, field)}"
-        if was.optimizer == now.optimizer == "rowwise_adagrad" and old.layouts[name] != new.layouts[name]:
+        is_by_row = was.optimizer_traits.needs_whole_rows and now.optimizer_traits.needs_whole_rows
+        if is_by_row and old.layouts[name] != new.layouts[name]:
             had, has = ({s.columns for s in p.layouts[name].strips(p.tables[name].shape)} for p in (old, new))
             if had != has:
                 yield (
-                    f"{name}: row-wise Adagrad keeps an accumulator for each band of columns, "
+                    f"{name}: {now.optimizer} treats each band of columns as a row of its own, "
                     f"and the bands change ({len(had)} before, {len(has)} after)"
                 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
 from coshard.topology.machine import Machine
 from coshard.workload.codecs import Formats
 from coshard.workload.dynamic import NO_COPIES
+from coshard.workload.optimizers import NativeOptimizer
 from coshard.workload.table import Table
 
 # More bands than this only repeat the ids more often; rows are the better cut by then.
@@ -41,11 +43,11 @@ class Native(Target):
         return (each for each in found if each.parts <= most or asked & set(each.names) - met)
 
     def refusal(self, table: Table, recipe: Recipe, machine: Machine) -> str | None:
-        return NO_COPIES if recipe.copies > 1 and not table.may_have_copies else None
+        return _refusal(table, has_copies=recipe.copies > 1)
 
     def check_layout(self, table: Table, layout: Layout, machine: Machine) -> None:
-        if not table.may_have_copies and layout.has_copies(table.shape):
-            raise InputError(f"table {table.name!r}: {NO_COPIES}")
+        if reason := _refusal(table, layout.has_copies(table.shape)):
+            raise InputError(f"table {table.name!r}: {reason}")
 
     def exchanges(self, table: Table, recipe: Recipe) -> list[ExchangeName]:
         if recipe.reduction == "host":
@@ -68,6 +70,12 @@ class Native(Target):
 
     def conversions(self, table: Table, stream: Stream, formats: Formats) -> Iterator[Overhead]:
         return conversions_of(table, stream.collection, formats)
+
+
+def _refusal(table: Table, has_copies: bool) -> str | None:
+    if table.optimizer not in (None, *get_args(NativeOptimizer)) and not table.dense_optimizer_only:
+        return f"Coshard's sharders have no kernel for {table.optimizer}; use another, or TorchRec's sharders"
+    return NO_COPIES if has_copies and not table.may_have_copies else None
 
 
 def _recipes(table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -> Iterator[Recipe]:

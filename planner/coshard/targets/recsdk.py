@@ -54,7 +54,7 @@ class RecSdk(TorchRec):
             f"widths of 8 to 4096 in multiples of 8, not {table.embedding_dim}": table.embedding_dim
             not in _WIDTHS,
             f"at most {_MOST_ROWS:,} rows": table.num_embeddings > _MOST_ROWS,
-            "only SGD, Adagrad and Adam": table.optimizer == "rowwise_adagrad",
+            "only SGD, Adagrad and Adam": table.optimizer_traits.needs_whole_rows,
         }
         if broken := [limit for limit, is_broken in limits.items() if is_broken]:
             return f"Rec SDK takes {' and '.join(broken)}; change the table, or use --target coshard"

@@ -21,6 +21,7 @@ from coshard.workload.table import Table, TargetName
 
 _ROW_SPLITS = {"row_wise", "table_row_wise", "co_sharded", "grid"}
 _MOST_BANDS = 32
+_OPTIMIZERS_ON_CPU = (None, "sgd", "adagrad", "rowwise_adagrad")
 # fbgemm's kernels are quickest at whole blocks of 128 columns, and next at half blocks.
 _BLOCKS = (128, 64)
 NO_DYNAMIC_TABLES = (
@@ -87,8 +88,8 @@ class TorchRec(Target):
             NO_DYNAMIC_TABLES: table.dynamic is not None,
             f"fbgemm needs a width that is a multiple of {multiple}, not {table.embedding_dim}; "
             f"widen it to {padded}, or use Coshard's sharders": is_fused and padded > table.embedding_dim,
-            "fbgemm has no Adam on CPU; use another optimizer, or Coshard's sharders": (
-                is_fused and table.optimizer == "adam" and machine.on_cpu
+            "fbgemm has no Adam, LAMB or LARS on CPU; use another optimizer, or Coshard's sharders": (
+                is_fused and machine.on_cpu and table.optimizer not in _OPTIMIZERS_ON_CPU
             ),
             f"it has no {recipe.exchange} exchange": recipe.exchange != "dense",
             f"fbgemm does not take bands of width {', '.join(map(str, sorted(widths)))}": (

@@ -23,7 +23,7 @@ from coshard.files.schema import (
 )
 from coshard.limits import MAX_RANKS
 from coshard.topology.presets import preset_document
-from coshard.workload.table import Optimizer, OptimizerField
+from coshard.workload.optimizers import TimedOptimizer
 
 Size = Annotated[int, Field(gt=0, lt=2**62), BYTES]
 Bandwidth = Annotated[float, Field(ge=1), BANDWIDTH]
@@ -33,7 +33,8 @@ Multiplier = Annotated[float, Field(gt=0, le=1e6), NUMBER]
 Links = Annotated[Literal["switched", "full_mesh"], choice(["switched", "full_mesh"], mesh="full_mesh")]
 Count = Annotated[int, Field(gt=0, le=MAX_RANKS), WHOLE]
 _Rate = Annotated[float, Field(ge=0), NUMBER]
-_ByOptimizer = Annotated[dict[OptimizerField, _Rate], Field(min_length=len(get_args(Optimizer)))]
+_Optimizer = Annotated[TimedOptimizer, choice(get_args(TimedOptimizer))]
+_ByOptimizer = Annotated[dict[_Optimizer, _Rate], Field(min_length=len(get_args(TimedOptimizer)))]
 
 # Per id, routing reads and writes four int64 arrays; a radix sort makes four passes that each read
 # and write an int32 key and an int64 position.
@@ -110,8 +111,8 @@ class Rates(Model):
         """Rates for a device that is bound by its memory: each is the bytes touched over the bandwidth."""
         byte, backward = 1 / bandwidth, bwd_compute_multiplier / bandwidth
 
-        def for_all(rate: float) -> dict[Optimizer, float]:
-            return dict.fromkeys(get_args(Optimizer), rate)
+        def for_all(rate: float) -> dict[TimedOptimizer, float]:
+            return dict.fromkeys(get_args(TimedOptimizer), rate)
 
         return cls(
             lookup_id=_ID_BYTES * byte,

@@ -38,7 +38,7 @@ class Constraints(Model):
         description="the fractions that may be cached on the device, if the table goes to host memory",
     )
     column_splits: Flag | None = Field(
-        default=None, description="true allows them under row-wise Adagrad, whose arithmetic they change"
+        default=None, description="true allows them under a row-wise optimizer, whose arithmetic they change"
     )
     exchanges: (
         Annotated[

@@ -31,7 +31,8 @@ from coshard.workload.codecs import ExchangeDtypeField
 from coshard.workload.constraints import Constraints, Rule
 from coshard.workload.files import workload_document
 from coshard.workload.log_schema import IdColumn, LogSchema, RowRule
-from coshard.workload.table import OptimizerField, Table
+from coshard.workload.optimizers import OptimizerField
+from coshard.workload.table import Table
 
 Pipeline = Literal["none", "sparse_dist", "prefetch"]
 _BatchSize = Annotated[int, Field(gt=0, le=limits.MAX_BATCH_SIZE), WHOLE]

@@ -26,14 +26,13 @@ from coshard.workload.access import Access
 from coshard.workload.constraints import Constraints
 from coshard.workload.dynamic import MAP_BYTES, DynamicField
 from coshard.workload.kernel_options import KernelOptions
+from coshard.workload.optimizers import TRAITS, Optimizer, OptimizerField, Traits
 from coshard.workload.stated import StatedOption
 
-Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 TargetName = Literal["coshard", "torchrec", "recsdk"]
 Pooling = Literal["sum", "mean", "sequence"]
 DataType = Literal["fp32", "fp16", "int8", "int4"]
 
-OptimizerField = Annotated[Optimizer, choice(get_args(Optimizer))]
 TargetField = Annotated[TargetName, choice(get_args(TargetName))]
 _DATA_TYPE = choice(get_args(DataType), float32="fp32", float16="fp16", uint8="int8", uint4="int4")
 _PerFeature = Annotated[
@@ -52,7 +51,7 @@ _ROW_ALIGNMENT = 16
 
 def state_values(optimizer: Optimizer, width: _Width) -> _Width:
     """How many fp32 values of optimizer state a row of this width carries."""
-    return width * {"adagrad": 1, "adam": 2}.get(optimizer, 0) + (optimizer == "rowwise_adagrad")
+    return width * TRAITS[optimizer].per_weight + TRAITS[optimizer].per_row
 
 
 class Table(Model):
@@ -156,11 +155,15 @@ class Table(Model):
         )
 
     @property
+    def optimizer_traits(self) -> Traits:
+        return TRAITS[self.optimizer or "sgd"]
+
+    @property
     def may_split_columns(self) -> bool:
-        """Each band keeps its own row-wise Adagrad accumulator, so under it a split has to be asked for."""
+        """A split that changes what the optimizer does has to be asked for."""
         if self.constraints.column_splits is not None and not self.constraints.band_widths:
             return self.constraints.column_splits
-        return self.optimizer != "rowwise_adagrad" or self.constraints.ask_for_column_splits
+        return not self.optimizer_traits.needs_whole_rows or self.constraints.ask_for_column_splits
 
     @property
     def may_have_copies(self) -> bool:

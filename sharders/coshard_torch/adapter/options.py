@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from coshard.errors import InputError
-from coshard.workload.table import Optimizer
-from coshard_torch.tables.optimizer import FusedName, OptimizerSpec
+from coshard.workload.optimizers import TRAITS, NativeOptimizer, Optimizer
+from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.upstream.torch import declared_optimizers
 from coshard_torch.upstream.torchrec import optimizer_type_to_emb_opt_type
 
 # By the names of fbgemm's EmbOptimType.
-_OPTIMIZERS: dict[str, FusedName] = {
+_OPTIMIZERS: dict[str, NativeOptimizer] = {
     "SGD": "sgd",
     "EXACT_SGD": "sgd",
     "EXACT_ADAGRAD": "adagrad",
@@ -22,6 +22,16 @@ _OPTIMIZERS: dict[str, FusedName] = {
     "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
     "ADAM": "adam",
     "PARTIAL_ROWWISE_ADAM": "partial_rowwise_adam",
+}
+# Only stock sharders run these. One that a workload has no name for goes by one with as much state.
+_STOCK_OPTIMIZERS: dict[str, Optimizer] = {
+    "LAMB": "lamb",
+    "PARTIAL_ROWWISE_LAMB": "partial_rowwise_lamb",
+    "LARS_SGD": "lars_sgd",
+    "NONE": "sgd",
+    "EXACT_ROWWISE_WEIGHTED_ADAGRAD": "rowwise_adagrad",
+    "EMAINPLACE_ROWWISE_ADAGRAD": "rowwise_adagrad",
+    "ENSEMBLE_ROWWISE_ADAGRAD": "partial_rowwise_adam",
 }
 _FOR_FBGEMM = (
     "cache_algorithm",
@@ -60,14 +70,13 @@ def fused_options(parameter: Tensor, fused_params: Mapping[str, Any] | None) -> 
 
 
 def planned_optimizer(options: Mapping[str, Any]) -> Optimizer:
-    """Stock sharders have more optimizers. None has more state than Adam, so they are planned as it."""
-    name = _OPTIMIZERS.get(_optimizer_name(options), "adam")
-    return "adam" if name == "partial_rowwise_adam" else name
+    """An unknown one is planned as Adam, which has the most state."""
+    name = _optimizer_name(options)
+    return _OPTIMIZERS.get(name) or _STOCK_OPTIMIZERS.get(name, "adam")
 
 
 def needs_whole_rows(options: Mapping[str, Any]) -> bool:
-    """Whether the optimizer takes a mean or a norm over each row, which a band of columns cannot do."""
-    return any(word in _optimizer_name(options) for word in ("ROWWISE", "LAMB", "LARS"))
+    return TRAITS[planned_optimizer(options)].needs_whole_rows
 
 
 def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:

@@ -47,12 +47,12 @@ class Mismatch:
 
 
 class ReferenceOptimizer:
-    """Dense and slow, to be plainly right. Adam moves only rows that were read, and row-wise Adagrad
+    """Dense and slow, to be plainly right. Adam moves only rows that were read, and a row-wise optimizer
     keeps an accumulator for each band of the layout.
     """
 
     def __init__(self, table: Table, layout: Layout, weight: Tensor) -> None:
-        self._name = table.optimizer
+        self._traits = table.optimizer_traits
         self._weight = weight
         self._strips = layout.strips(table.shape)
         self._first, self._second = torch.zeros(2, *table.shape)
@@ -68,7 +68,11 @@ class ReferenceOptimizer:
         change = self._weight.grad[rows_read].float()
         self._weight.grad = None
         squares = change**2
-        if self._name == "adam":
+        for strip in self._strips if self._traits.per_row else []:
+            inside = (rows_read >= strip.rows.start) & (rows_read < strip.rows.stop)
+            band = inside, slice(strip.columns.start, strip.columns.stop)
+            squares[band] = squares[band].mean(dim=1, keepdim=True)
+        if self._traits.timed_as == "adam":
             self._first[rows_read] = _BETAS[0] * self._first[rows_read] + (1 - _BETAS[0]) * change
             self._second[rows_read] = _BETAS[1] * self._second[rows_read] + (1 - _BETAS[1]) * squares
             first, second = (
@@ -76,11 +80,7 @@ class ReferenceOptimizer:
                 for m, b in zip((self._first, self._second), _BETAS, strict=True)
             )
             change = first / (second.sqrt() + EPS)
-        elif self._name != "sgd":
-            for strip in self._strips if self._name == "rowwise_adagrad" else []:
-                inside = (rows_read >= strip.rows.start) & (rows_read < strip.rows.stop)
-                band = inside, slice(strip.columns.start, strip.columns.stop)
-                squares[band] = squares[band].mean(dim=1, keepdim=True)
+        elif self._traits.timed_as != "sgd":
             self._second[rows_read] += squares
             change = change / (self._second[rows_read].sqrt() + EPS)
         self._weight[rows_read] -= _LEARNING_RATE * change

@@ -19,6 +19,7 @@ from coshard.errors import CoshardError, InputError
 from coshard.plan.model import Plan
 from coshard.schedule.groups import even_runs
 from coshard.workload.log_schema import KEEP_ROWS, RowRule
+from coshard.workload.optimizers import TRAITS
 from coshard_torch.adapter.row_rules import state_row_rules
 from coshard_torch.adapter.statistics import dynamic_stats
 from coshard_torch.checkpoint import folder
@@ -62,7 +63,9 @@ class Trainer:
         torch.manual_seed(schedule.seed)
         dlrm = Dlrm(list(plan.tables.values()), source.dense_features, torch.device("meta"))
         self._embeddings = dlrm.sparse
-        lr = _TABLE_LEARNING_RATES[workload.optimizer] if schedule.lr is None else schedule.lr
+        lr = (
+            _TABLE_LEARNING_RATES[TRAITS[workload.optimizer].timed_as] if schedule.lr is None else schedule.lr
+        )
         self.model = shard(dlrm, dlrm.sparse, plan, group, lr, seed=schedule.seed)
         for collection in self._embeddings.children():
             state_row_rules(collection, schedule.row_rules)

@@ -97,7 +97,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     """For a plan whose tables are one collection."""
     tables = list(plan.tables.values())
     size = plan.workload.local_batch_size(group.size)
-    optimizers = [OptimizerSpec(table.optimizer or "sgd", lr=1e-6, eps=1e-3) for table in tables]
+    optimizers = [OptimizerSpec(table.optimizer_traits.timed_as, lr=1e-6, eps=1e-3) for table in tables]
     layouts = [plan.layouts[table.name] for table in tables]
     backend = checked_backend(group, group.device, "auto", tables, optimizers)
     setup = Setup(layouts, plan.machine.pod_ranks, Settings(), backend)

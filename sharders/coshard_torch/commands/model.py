@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.optim import RowWiseAdagrad
-from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.optimizers import PartialRowWiseAdam, in_backward_optimizer_filter
 
 from coshard.errors import InputError
 from coshard.plan.model import Plan
@@ -34,6 +34,7 @@ _OPTIMIZERS = {
     "adagrad": torch.optim.Adagrad,
     "rowwise_adagrad": RowWiseAdagrad,
     "adam": torch.optim.Adam,
+    "partial_rowwise_adam": PartialRowWiseAdam,
 }
 _HIDDEN = 64
 _WIDTH = 16
@@ -173,6 +174,11 @@ def unfused_optimizers(model: Any, tables: Mapping[str, Table], lr: float) -> li
     by_name: dict[str | None, tuple[Table, list[Tensor]]] = {}
     for key, weight in in_backward_optimizer_filter(model.named_parameters()):
         if table := tables.get(table_name(key) or ""):
+            if table.optimizer == "partial_rowwise_adam":
+                raise InputError(
+                    f"table {table.name!r} is left to a dense optimizer, and TorchRec's partial row-wise "
+                    "Adam works only when fused; plan it with replicas: false"
+                )
             by_name.setdefault(table.optimizer, (table, []))[1].append(weight)
     chosen = ((_optimizer_of(table, lr), weights) for table, weights in by_name.values())
     return [kind(weights, **arguments) for (kind, arguments), weights in chosen]
@@ -192,6 +198,10 @@ def take_step(optimizers: Sequence[torch.optim.Optimizer]) -> None:
 
 def _optimizer_of(table: Table, lr: float) -> tuple[Any, dict[str, float]]:
     optimizer = table.optimizer or "sgd"
+    if optimizer not in _OPTIMIZERS:
+        raise InputError(
+            f"table {table.name!r}: the commands do not train with {optimizer}; run your own script"
+        )
     return _OPTIMIZERS[optimizer], {"lr": lr} if optimizer == "sgd" else {"lr": lr, "eps": EPS}
 
 

@@ -18,7 +18,8 @@ from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.targets import NATIVE, TORCHREC
 from coshard.workload.model import Workload
-from coshard.workload.table import Optimizer, Table, TargetName
+from coshard.workload.optimizers import Optimizer
+from coshard.workload.table import Table, TargetName
 from coshard_torch.adapter.dynamic import USE_OUR_SHARDERS, dynamic_tables_of
 from coshard_torch.adapter.options import fused_options, needs_whole_rows, planned_optimizer
 from coshard_torch.adapter.sharder import CollectionSharder, sharders
@@ -159,7 +160,6 @@ def describe_tables(
     has_ours = plan_target(collections, stated) == NATIVE.name
     prefetches = False
     tables = []
-    unsplit = []
     for collection in collections:
         configs = collection.configs
         for name, weight in collection.weights.items():
@@ -183,9 +183,6 @@ def describe_tables(
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))
                 is_asked = wants_column_splits(wanted) or (collection.path, name) in splittable
                 keeps_rows_whole = needs_whole_rows(options) and not is_asked
-                # A workload knows this of row-wise Adagrad, but the others are planned as Adam.
-                if keeps_rows_whole and planned_optimizer(options) != "rowwise_adagrad":
-                    unsplit.append(fields["name"])
                 fields |= traffic_fields(wanted, len(config.feature_names or [name]), batch_size) | {
                     "optimizer": planned_optimizer(options),
                     "target": TORCHREC.name if has_ours and not collection.is_ours else None,
@@ -202,7 +199,6 @@ def describe_tables(
     return _with_common_optimizer(
         tables,
         batch_size=batch_size,
-        constraints=[{"tables": unsplit, "column_splits": False}] if unsplit else [],
         pipeline="prefetch" if prefetches else "none",
         inference=all(isinstance(each.sharder, BaseQuantEmbeddingSharder) for each in collections),
     )

@@ -185,7 +185,7 @@ def to_sharding_plan(
 
 def _has_unasked_bands(plan: Plan, name: str) -> bool:
     table = plan.tables[name]
-    if table.optimizer == "rowwise_adagrad" or table.options or table.constraints.ask_for_column_splits:
+    if table.optimizer_traits.needs_whole_rows or table.options or table.constraints.ask_for_column_splits:
         return False
     return any(len(strip.columns) < table.embedding_dim for strip in plan.layouts[name].strips(table.shape))
 

@@ -3,9 +3,9 @@
 import math
 import zlib
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from coshard.workload.table import Optimizer
+from coshard.workload.optimizers import NativeOptimizer
 from coshard_torch.primitives.data import NOISE_LEVELS, UpdateRule
 
 
@@ -27,7 +27,6 @@ class Step(NamedTuple):
 
 # A smaller eps is zero in fp32, at least on a device that flushes subnormal numbers.
 _LEAST_EPS = 1.2e-38
-FusedName = Optimizer | Literal["partial_rowwise_adam"]
 _STATES = {
     "sgd": (),
     "adagrad": (State("momentum1", "squares"),),
@@ -45,7 +44,7 @@ class OptimizerSpec:
     keeps tables that began so in a store of their own, which a step can then skip.
     """
 
-    name: FusedName = "sgd"
+    name: NativeOptimizer = "sgd"
     lr: float = 0.01
     eps: float = 1e-8
     betas: tuple[float, float] = (0.9, 0.999)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from coshard_torch.planning.conversion import import_plan, sharding_plan
     from coshard_torch.planning.live import reshard
     from coshard_torch.planning.planner import Planner
+    from coshard_torch.planning.provider import PlannerProvider
     from coshard_torch.serving.loading import load_export
     from coshard_torch.step.faults import IdOutOfRangeError
 
@@ -22,6 +23,7 @@ __all__ = [
     "DynamicEmbeddingCollection",
     "IdOutOfRangeError",
     "Planner",
+    "PlannerProvider",
     "dynamic_stats",
     "import_plan",
     "load_checkpoint",
@@ -41,6 +43,7 @@ _MODULES = {
     "planning.collections": ("workload_of",),
     "planning.conversion": ("import_plan", "sharding_plan"),
     "planning.planner": ("Planner",),
+    "planning.provider": ("PlannerProvider",),
     "planning.live": ("reshard",),
     "serving.loading": ("load_export",),
     "adapter.dynamic": ("DynamicEmbeddingBagCollection", "DynamicEmbeddingCollection"),

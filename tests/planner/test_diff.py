@@ -57,7 +57,7 @@ def test_changes_of_arithmetic_are_called_out():
     found = diff_of(
         layout([0, 1], Replicate()), layout([0, 1], Shard(1)), worlds=(4, 2), optimizer="rowwise_adagrad"
     )
-    assert ["global batch" in found.arithmetic[0], "accumulator" in found.arithmetic[1]] == [True, True]
+    assert ["global batch" in found.arithmetic[0], "each band" in found.arithmetic[1]] == [True, True]
     assert [rank["new"] is None for rank in found.ranks()] == [False, False, True, True]
 
 

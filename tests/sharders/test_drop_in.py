@@ -345,7 +345,8 @@ def test_odd_and_wide_tables_get_a_layout_that_runs(ours, widths):
 def on_torchrecs_plan(group):
     model = DistributedModelParallel(Model(optimizer=torch.optim.SGD), sharders=coshard_torch.sharders())
     reference = Model(optimizer=torch.optim.SGD)
-    train(model, group, range(3))
+    unfused = [weight for _, weight in in_backward_optimizer_filter(model.named_parameters())]
+    train(model, group, range(3), optimizers=[torch.optim.SGD(unfused, 0.1)])
     train(reference, None, range(3))
     assert_same_weights(model, reference, group)
 

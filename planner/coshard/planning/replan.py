@@ -63,16 +63,25 @@ def replan(
     With neither, the tolerance is 2%. But a plan that is up to 10% slower is taken if that keeps the move
     under a quarter of the model, since moving most of a model is seldom worth a few percent.
     """
-    is_default, tolerance = (
-        tolerance is None and max_moved is None,
-        TOLERANCE if tolerance is None else tolerance,
-    )
-    if not 0 <= tolerance < np.inf:
+    if tolerance is not None and not 0 <= tolerance < np.inf:
         raise InputError(f"the tolerance must be a finite number of at least 0, not {tolerance}")
     if max_moved is not None and not max_moved >= 0:
         raise InputError(f"max_moved must be a number of bytes, not {max_moved}")
     if blank.inputs() == old.inputs() and not problems(old):
         return Replanned(old, 0, [])
+    return move_for_gain(blank, old, tolerance, max_moved, progress)
+
+
+def move_for_gain(
+    blank: Plan,
+    old: Plan,
+    tolerance: float | None,
+    max_moved: float | None = None,
+    progress: Progress = quiet,
+) -> Replanned:
+    """As `replan`, but it searches even if `old` has the same inputs, as another planner's plan may."""
+    is_default = tolerance is None and max_moved is None
+    tolerance = TOLERANCE if tolerance is None else tolerance
     fresh = search(blank, progress)
     limit_ms, budget = fresh.step_ms * (1 + tolerance), np.inf if max_moved is None else max_moved
     wanted = _MODEST_SHARE * _size_of(old) if is_default else budget
@@ -81,7 +90,7 @@ def replan(
         for space, _ in spaces(blank)
         for plan in _Mover(space, fresh, old).plans(limit_ms, wanted, progress)
     ]
-    offers = _frontier([Offer(_moved(old, plan), plan) for plan in (*found, fresh)])
+    offers = _frontier([Offer(_moved(old, plan), plan) for plan in (*_staying(fresh, old), *found, fresh)])
     if not (affordable := [offer for offer in offers if offer.moved_bytes <= budget]):
         raise NoPlanError(
             f"no plan was found that moves at most {format_bytes(budget)}; the least is "
@@ -103,6 +112,17 @@ def replan(
     for offer in offers:
         quicker += [offer] * (offer.plan.step_ms < quicker[-1].plan.step_ms * (1 - _WORTH_OFFERING))
     return Replanned(chosen.plan.with_bound(fresh.known_bound_ms), chosen.moved_bytes, quicker[1:])
+
+
+def _staying(fresh: Plan, old: Plan) -> list[Plan]:
+    """The old layouts under the new inputs, if they are for the same tables and ranks."""
+
+    def outline(plan: Plan) -> object:
+        return plan.world_size, {name: (t.shape, t.pooled, t.options) for name, t in plan.tables.items()}
+
+    if outline(old) != outline(fresh):
+        return []
+    return [replace(fresh, layouts={name: old.layouts[name] for name in fresh.tables})]
 
 
 def _size_of(plan: Plan) -> int:

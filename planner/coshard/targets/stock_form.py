@@ -8,10 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from coshard.placement.kinds import Kind, kind_of
 from coshard.placement.layout import Layout, Reduction, Region, TableShape
 from coshard.placement.mesh import Mesh
 from coshard.placement.rule import Cut, part_sizes
 from coshard.targets.recipe import Recipe
+from coshard.workload.table import Table
+
+# The types of TorchRec that can spell each kind of layout, or else come nearest to it. The first is usual.
+_TYPES: dict[Kind, tuple[str, ...]] = {
+    "table_wise": ("table_wise", "column_wise", "table_column_wise", "table_row_wise", "row_wise"),
+    "replicated": ("data_parallel",),
+    "column_wise": ("column_wise", "table_column_wise"),
+    "row_wise": ("row_wise", "table_row_wise"),
+    "co_sharded": ("table_row_wise", "row_wise"),
+    "grid": ("grid_shard",),
+    "interleaved": ("row_wise",),
+    "group_copies": ("row_wise",),
+}
 
 
 class StockShard(NamedTuple):
@@ -42,6 +56,18 @@ class StockSharding:
         kernel = "fused" if cache is None else "fused_uvm_caching" if cache else "fused_uvm"
         kernel = "dense" if sharding_type == "data_parallel" else kernel
         return cls(sharding_type, kernel, tuple(shards), cache or None)
+
+
+def nearest_type(table: Table, layout: Layout, pod_ranks: int) -> str:
+    """TorchRec's name for any layout. Of several, it is one that the table's constraints name."""
+    asked = table.constraints.layouts or ()
+    if table.dense_kernel or asked == ("replicated",):
+        # On a single rank, that cannot be told from the layout.
+        return "data_parallel"
+    types = _TYPES[kind_of(layout, table.shape)]
+    if len({rank // pod_ranks for rank in layout.ranks}) > 1:
+        types = tuple(each for each in types if not each.startswith("table_"))
+    return next((each for each in types if each in asked), types[0])
 
 
 def from_stock(shape: TableShape, sharding: StockSharding) -> Layout:

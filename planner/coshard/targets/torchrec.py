@@ -180,6 +180,22 @@ class TorchRec(Target):
                 f"stock sharders crash on the sequences {first!r} and {second!r}, whose bands differ in width"
             )
 
+    def check_results(self, members: Sequence[tuple[Table, Layout]]) -> None:
+        """For layouts that were not Coshard's choice. It finds the faults that would be silent."""
+        self.check_collection(members)
+        for table, layout in members:
+            strips = layout.strips(table.shape)
+            if any(len(strip.rows) < table.num_embeddings for strip in strips):
+                raise InputError(
+                    f"table {table.name!r} is split unevenly by rows, which stock sharders get wrong; "
+                    "split it evenly, or use Coshard's sharders"
+                )
+            if table.pooling == "mean" and strips[0].cuts and strips[0].columns != strips[-1].columns:
+                raise InputError(
+                    f"table {table.name!r} is mean-pooled, and stock sharders get that wrong in a grid; "
+                    "allow another sharding type, or use Coshard's sharders"
+                )
+
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
         """TorchRec's own, unless a hardware profile lets ours do better for some table."""
         if machine.hardware is not None and not all(table.options for table in workload.tables):

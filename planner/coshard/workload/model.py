@@ -68,6 +68,9 @@ class Workload(Model):
     together: tuple[Annotated[tuple[Name, ...], Listed], ...] = Field(
         default=(), description="groups of names or patterns; the tables of a group share their ranks"
     )
+    unsharded: Annotated[tuple[str, ...], Listed] = Field(
+        default=(), description="the paths of the model's other collections, which stay unsharded"
+    )
     data: LogSchema | None = None
     tables: Annotated[tuple[Table, ...], Field(min_length=1, max_length=limits.MAX_TABLES)]
 

@@ -10,7 +10,7 @@ from torchrec.distributed.types import ModuleShardingPlan, ParameterSharding
 from torchrec.modules.embedding_configs import data_type_to_sparse_type
 
 from coshard.errors import InputError
-from coshard.placement.kinds import describe, kind_of
+from coshard.placement.kinds import describe
 from coshard.placement.layout import Layout, TableShape
 from coshard.plan.layout_data import layout_to_data
 from coshard.plan.model import digest_of
@@ -32,21 +32,19 @@ class _NotForStockSharders(InputError, AttributeError):
 class TablePlan:
     """Has the attributes of a `ParameterSharding` that scripts print.
 
+    With `dense_optimizer_only`, a table on the dense kernel ignores any optimizer applied in backward.
     With `has_unasked_bands`, the planner cut the columns in the belief that this changes no arithmetic.
     """
 
     layout: Layout
     shape: TableShape
+    sharding_type: str
     fused_params: Mapping[str, Any] = field(default_factory=dict)
     compute_kernel: str = "fused"
     dense_optimizer_only: bool = False
     has_unasked_bands: bool = False
     row_rule: RowRule | None = None
     is_for_inference: bool = False
-
-    @property
-    def sharding_type(self) -> str:
-        return kind_of(self.layout, self.shape)
 
     @property
     def ranks(self) -> list[int]:
@@ -116,8 +114,15 @@ def kinds_differ(table: str, is_dynamic: bool) -> InputError:
 
 def table_plan_of(sharding: Any, shape: TableShape, world_size: int) -> TablePlan:
     """Of one of TorchRec's `ParameterSharding`s."""
-    kernel = "dense" if sharding.compute_kernel == "dense" else "fused"
-    return TablePlan(layout_of(sharding, shape, world_size), shape, fused_params_of(vars(sharding)), kernel)
+    is_dense = sharding.compute_kernel == "dense"
+    return TablePlan(
+        layout_of(sharding, shape, world_size),
+        shape,
+        sharding.sharding_type,
+        fused_params=fused_params_of(vars(sharding)),
+        compute_kernel="dense" if is_dense else "fused",
+        dense_optimizer_only=is_dense,
+    )
 
 
 def fused_params_of(fields: Mapping[str, Any]) -> dict[str, Any]:

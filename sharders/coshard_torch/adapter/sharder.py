@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, NoReturn, get_args
 
 import torch
 from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ShardingType
 
@@ -26,7 +28,8 @@ from coshard_torch.adapter.first_weights import initialize
 from coshard_torch.adapter.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.adapter.options import fused_options, optimizer_spec, output_dtype
 from coshard_torch.adapter.state_dicts import StateDicts
-from coshard_torch.adapter.tables import table_of
+from coshard_torch.adapter.stock_fallback import FUSE_IT, checked_digest, table_for_stock_sharders
+from coshard_torch.adapter.tables import refuse_stashing, table_of
 from coshard_torch.adapter.ties import SeenWeights, forbid_lookups
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
@@ -82,6 +85,7 @@ class CollectionSharder(BaseEmbeddingSharder):
     """It also runs plans from TorchRec's own planner."""
 
     sharded_module_type: ClassVar[type[ShardedCollection]]
+    stock_sharder_type: ClassVar[Any]
     # The key of `qcomm_codecs_registry` whose codecs carry all of the collection's vectors.
     codecs_key: ClassVar[str]
 
@@ -123,7 +127,7 @@ class CollectionSharder(BaseEmbeddingSharder):
         env: Any,
         device: torch.device | None = None,
         module_fqn: str | None = None,
-    ) -> ShardedCollection:
+    ) -> Any:
         if env.process_group is None or getattr(env, "replica_pg", None) is not None:
             raise InputError(
                 "Coshard's sharders need one process group: no ShardingEnv.from_local, and no 2D env"
@@ -137,6 +141,12 @@ class CollectionSharder(BaseEmbeddingSharder):
             if hasattr(module, "embedding_bag_configs")
             else module.embedding_configs()
         )
+        if dense := table_for_stock_sharders(params):
+            together(group, lambda: self._check_for_stock(module, dense, configs, params, group.size), str)
+            stock = self.stock_sharder_type(
+                fused_params=self.fused_params, qcomm_codecs_registry=self.qcomm_codecs_registry
+            )
+            return stock.shard(module, params, env, device, module_fqn)
         blueprint = together(
             group, lambda: self._blueprint(module, configs, params, group.size), Blueprint.digest
         )
@@ -162,12 +172,30 @@ class CollectionSharder(BaseEmbeddingSharder):
             "DistributedModelParallel.reshard is not supported; use coshard_torch.reshard(model, plan)"
         )
 
+    def _check_for_stock(
+        self, module: Any, dense: str, configs: list[Any], plan: Any, world_size: int
+    ) -> str:
+        self._seen.add(module, self.shardable_parameters(module))
+        ours_alone = {
+            "dynamic tables": isinstance(module, DynamicCollection),
+            "exchange_dtype": self.exchange_dtype and not self.qcomm_codecs_registry,
+            'bad_ids="ignore"': self._settings.bad_ids == "ignore",
+        }
+        if lacking := [name for name, is_used in ours_alone.items() if is_used]:
+            raise InputError(
+                f"table {dense!r} is sharded on the dense kernel, which only stock sharders run, and they "
+                f"have no {lacking[0]}; {FUSE_IT}"
+            )
+        return checked_digest(plan, configs, world_size)
+
     def _blueprint(self, module: Any, configs: list[Any], plan: Any, world_size: int) -> Blueprint:
         weights = self.shardable_parameters(module)
         self._seen.add(module, weights)
         if differing := sorted(set(weights) ^ set(plan)):
             lacking = "the plan" if differing[0] in weights else "the model"
             raise InputError(f"table {differing[0]!r} is not in {lacking}; plan again for this model")
+        for config in configs:
+            refuse_stashing(config)
         weighted = hasattr(module, "is_weighted") and module.is_weighted()
         dynamic = dynamic_tables_of(module)
         policies = {name: table.policy for name, table in dynamic.items()}
@@ -210,11 +238,13 @@ class CollectionSharder(BaseEmbeddingSharder):
 
 class BagSharder(CollectionSharder):
     sharded_module_type = ShardedBags
+    stock_sharder_type = EmbeddingBagCollectionSharder
     codecs_key = "POOLED_EMBEDDINGS_ALL_TO_ALL"
 
 
 class SequenceSharder(CollectionSharder):
     sharded_module_type = ShardedSequences
+    stock_sharder_type = EmbeddingCollectionSharder
     codecs_key = "SEQUENCE_EMBEDDINGS_ALL_TO_ALL"
 
 

@@ -8,6 +8,15 @@ from coshard.errors import InputError
 from coshard.files.document import Document
 from coshard.files.schema import validate
 from coshard.workload.table import Table
+from coshard_torch.upstream.torchrec import stashes_weights
+
+
+def refuse_stashing(config: Any) -> None:
+    if stashes_weights(config):
+        raise InputError(
+            f"table {config.name!r}: Coshard's sharders keep a table where its plan has it, so stash_weights "
+            "would free no memory; turn it off, or use TorchRec's sharders"
+        )
 
 
 def table_of(config: Any, weighted: bool, **fields: Any) -> Table:

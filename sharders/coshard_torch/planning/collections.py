@@ -26,6 +26,7 @@ from coshard_torch.adapter.sharder import CollectionSharder, sharders
 from coshard_torch.adapter.tables import table_of
 from coshard_torch.adapter.ties import refuse_ties
 from coshard_torch.planning.constraints import (
+    Offer,
     layout_constraints,
     traffic_fields,
     wants_column_splits,
@@ -116,10 +117,8 @@ def with_only(collections: Sequence[Collection], keys: Container[TableKey]) -> l
     return [each for each in reduced if each.weights]
 
 
-def plan_target(collections: Sequence[Collection], stated: Container[TableKey] = ()) -> TargetName:
-    """Our sharders run a table with `stated` options just as TorchRec's would."""
-    keys = ((each.path, name) for each in collections if each.is_ours for name in each.weights)
-    return (NATIVE if any(key not in stated for key in keys) else TORCHREC).name
+def plan_target(collections: Sequence[Collection]) -> TargetName:
+    return (NATIVE if any(each.is_ours for each in collections) else TORCHREC).name
 
 
 def planned_names(collections: Sequence[Collection]) -> dict[TableKey, str]:
@@ -146,8 +145,10 @@ def describe_tables(
     device: str,
     stated: Mapping[TableKey, Table] | None = None,
     splittable: Container[TableKey] = (),
+    offers: Mapping[TableKey, Offer] | None = None,
 ) -> Workload:
-    """`stated` are tables that have been described already, with their sharders' own options.
+    """`stated` are tables that have been described already, with their sharders' own options. A table's
+    entry in `offers` takes the place of its constraints.
 
     Under a row-wise optimizer, columns are split only if the constraints ask, or the table is `splittable`.
     """
@@ -157,7 +158,7 @@ def describe_tables(
     stated = stated or {}
     if unknown := sorted(set(constraints) - {name for _, name in names}):
         warnings.warn(f"the constraints name tables that the model lacks: {', '.join(unknown)}", stacklevel=3)
-    has_ours = plan_target(collections, stated) == NATIVE.name
+    has_ours = plan_target(collections) == NATIVE.name
     prefetches = False
     tables = []
     for collection in collections:
@@ -178,7 +179,7 @@ def describe_tables(
             config, weighted = configs[name]
             if dynamic := dynamic_tables_of(collection.module).get(name):
                 fields["dynamic"] = dynamic.policy
-            wanted = constraints.get(name)
+            wanted = (offers or {}).get((collection.path, name)) or constraints.get(name)
             try:
                 options = fused_options(weight, getattr(collection.sharder, "fused_params", None))
                 is_asked = wants_column_splits(wanted) or (collection.path, name) in splittable

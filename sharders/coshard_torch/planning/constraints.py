@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
@@ -19,7 +21,14 @@ PLAIN_KERNELS = {"dense", "fused", "fused_uvm", "fused_uvm_caching"}
 _TYPES = [sharding_type.value for sharding_type in ShardingType]
 # A feature processor weighs ids by their place in the bag, which a row split loses.
 _ROW_SPLITS = ("row_wise", "table_row_wise", "grid_shard")
-_COLUMN_SPLITS = {"column_wise", "table_column_wise", "grid_shard"}
+COLUMN_SPLITS = {"column_wise", "table_column_wise", "grid_shard"}
+
+
+@dataclass
+class Offer(ParameterConstraints):
+    """The constraints that an enumerator's options amount to. `replicas` is Coshard's own constraint."""
+
+    replicas: bool | None = None
 
 
 def traffic_fields(wanted: Any, features: int, batch_size: int) -> dict[str, Any]:
@@ -53,7 +62,7 @@ def wants_dense_kernel(wanted: Any) -> bool:
 def wants_column_splits(wanted: Any) -> bool:
     """Whether the constraints name a type that cuts columns or, naming no type, say how narrowly to cut."""
     if types := set(asked_for(wanted, "sharding_types")):
-        return bool(types & _COLUMN_SPLITS)
+        return bool(types & COLUMN_SPLITS)
     return getattr(wanted, "min_partition", None) is not None
 
 
@@ -102,9 +111,10 @@ def layout_constraints(
     unrestricted = is_plain and not asked_types and allowed == [each for each in _TYPES if each in types]
     if keeps_rows_whole:
         # To name such a layout would be to ask for it.
-        allowed = [each for each in allowed if each not in _COLUMN_SPLITS] or allowed
+        allowed = [each for each in allowed if each not in COLUMN_SPLITS] or allowed
     constraints = {
         "layouts": None if unrestricted else allowed,
+        "replicas": getattr(wanted, "replicas", None),
         "min_width": getattr(wanted, "min_partition", None),
         "column_splits": (needs_whole_rows(options) and not keeps_rows_whole) or None,
     }

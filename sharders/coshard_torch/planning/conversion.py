@@ -17,9 +17,10 @@ from torchrec.distributed.types import (
 from coshard.errors import InputError
 from coshard.files.schema import suggest
 from coshard.files.text import StrPath
-from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
 from coshard.targets import stock_target_of
+from coshard.targets.stated import chosen_option
+from coshard.targets.stock_form import nearest_type
 from coshard.topology.hardware import HardwareProfile
 from coshard_torch.adapter.collection_plan import (
     CollectionPlan,
@@ -31,6 +32,7 @@ from coshard_torch.adapter.collection_plan import (
 )
 from coshard_torch.adapter.dynamic import dynamic_tables_of
 from coshard_torch.adapter.sharder import sharders as our_sharders
+from coshard_torch.adapter.stock_fallback import FUSE_IT, is_sharded_and_dense
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
     Collection,
@@ -44,6 +46,7 @@ from coshard_torch.planning.collections import (
 from coshard_torch.planning.constraints import PLAIN_KERNELS
 from coshard_torch.planning.kernel_options import kernel_options_of, stock_fields
 from coshard_torch.planning.machines import machine_of, placement_of
+from coshard_torch.planning.unsharded import left_unsharded_by, passing_over
 from coshard_torch.upstream.torch import EnumerableShardingSpec, ShardMetadata
 from coshard_torch.upstream.torchrec import job_pod_size
 
@@ -56,6 +59,7 @@ def sharding_plan(plan: Plan | StrPath, model: nn.Module, sharders: Sequence[Any
     plan = as_plan(plan)
     if sharders is None:
         sharders = get_default_sharders() if plan.runner.is_stock else our_sharders()
+    sharders = passing_over(plan.workload.unsharded, model, sharders)
     return to_sharding_plan(plan, collections_to_shard(model, sharders))
 
 
@@ -68,11 +72,16 @@ def import_plan(
     constraints: Mapping[str, Any] | None = None,
     hardware: HardwareProfile | str | None = None,
 ) -> Plan:
-    """A `ShardingPlan` for the unsharded `model` as a Coshard plan, to save, diff or start from."""
+    """A `ShardingPlan` for the unsharded `model` as a Coshard plan, to save, diff or start from.
+
+    A collection that it leaves unsharded is recorded as such.
+    """
     machine = machine_of(topology, hardware)
     is_ours = any(isinstance(entry, CollectionPlan) for entry in stock_plan.plan.values())
     is_ours |= any(map(dynamic_tables_of, model.modules()))
-    collections = find_collections(model, our_sharders() if is_ours else get_default_sharders())
+    sharders = our_sharders() if is_ours else get_default_sharders()
+    unsharded = left_unsharded_by(stock_plan, model)
+    collections = find_collections(model, passing_over(unsharded, model, sharders))
     workload = describe_tables(collections, batch_size, constraints or {}, machine.compute_device)
     sources = ((collection.path, name) for collection in collections for name in collection.weights)
     layouts = {}
@@ -82,14 +91,27 @@ def import_plan(
             if name not in stock_plan.plan.get(path, {}):
                 raise InputError(f"the ShardingPlan has no entry for it under {path!r}")
             entry = stock_plan.plan[path][name]
+            if is_sharded_and_dense(entry):
+                raise InputError(
+                    f"a plan file cannot shard a table on the dense kernel; {FUSE_IT}, "
+                    "or pass the ShardingPlan itself as start_from"
+                )
             layouts[table.name] = layout_of(entry, table.shape, machine.world_size)
             layouts[table.name].check(table.shape, machine.world_size, table.pooled)
         except InputError as error:
             raise InputError(f"table {name!r}: {error}") from None
         if not isinstance(entry, TablePlan):
             table = table.model_copy(update={"kernel_options": kernel_options_of(entry)})
+        if is_ours and entry.compute_kernel == "dense":
+            flags = {
+                "dense_kernel": True,
+                "dense_optimizer_only": getattr(entry, "dense_optimizer_only", True),
+            }
+            table = table.model_copy(update=flags).constrained(layouts=("replicated",))
         tables.append(table)
-    workload = workload.replace(tables=tables, constraints=[{"tables": "*", "column_splits": True}])
+    workload = workload.replace(
+        tables=tables, constraints=[{"tables": "*", "column_splits": True}], unsharded=unsharded
+    )
     return Plan(workload, machine, plan_target(collections), layouts)
 
 
@@ -118,17 +140,22 @@ def collection_plan(plan: Plan, names: Mapping[str, str]) -> CollectionPlan:
 
 
 def table_plan(plan: Plan, name: str) -> TablePlan:
-    """In a plan for stock sharders, every data-parallel table is on the dense kernel."""
+    """In a plan for stock sharders, every data-parallel table is left to the script's optimizer."""
     table = plan.tables[name]
     layout = plan.layouts[name]
     is_stock = plan.runner_of(table).is_stock
-    is_dense = table.dense_kernel or (is_stock and kind_of(layout, table.shape) == "replicated")
+    if table.options:
+        sharding_type = chosen_option(table, layout).sharding_type
+    else:
+        sharding_type = nearest_type(table, layout, plan.machine.pod_ranks)
+    is_dense = table.dense_kernel or (is_stock and sharding_type == "data_parallel")
     return TablePlan(
         layout,
         table.shape,
+        sharding_type,
         fused_params=fused_params_of(stock_fields(table.kernel_options)),
         compute_kernel="dense" if is_dense else "fused",
-        dense_optimizer_only=table.dense_optimizer_only,
+        dense_optimizer_only=table.dense_optimizer_only or (is_stock and is_dense),
         has_unasked_bands=_has_unasked_bands(plan, name),
         row_rule=plan.workload.row_rules.get(name),
         is_for_inference=table.inference,

@@ -28,10 +28,16 @@ from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
 from coshard_torch.adapter.tables import table_of
 from coshard_torch.planning.collections import Collection, TableKey, optimizer_of
-from coshard_torch.planning.constraints import PLAIN_KERNELS, asked_for, has_plain_sharder
+from coshard_torch.planning.constraints import PLAIN_KERNELS, Offer, asked_for, has_plain_sharder
 from coshard_torch.planning.kernel_options import kernel_options_of
 from coshard_torch.planning.machines import placement_of, stock_topology
-from coshard_torch.upstream.torchrec import BaseQuantEmbeddingSharder, Enumerator, unasked_storage
+from coshard_torch.planning.offers import offer_of, with_whole_rows
+from coshard_torch.upstream.torchrec import (
+    BaseQuantEmbeddingSharder,
+    Enumerator,
+    constraints_of,
+    unasked_storage,
+)
 
 _MODELLED = (
     EmbeddingBagCollection,
@@ -45,7 +51,10 @@ _DATA_TYPES = {"FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 
 
 class Enumeration:
-    """`tables` describes each such table, and `options` has TorchRec's objects in the order of its own."""
+    """`tables` describes each such table, and `options` has TorchRec's objects in the order of its own.
+
+    Coshard models every table of its own sharders, and takes an enumerator's options for them as `offers`.
+    """
 
     def __init__(
         self,
@@ -62,6 +71,7 @@ class Enumeration:
         self._constraints = constraints
         self.tables: dict[TableKey, Table] = {}
         self.options: dict[TableKey, list[Any]] = {}
+        self.offers: dict[TableKey, Offer] = {}
         # By collection, the tables that TorchRec's plain sharders run.
         self._plain: dict[str, list[Table]] = defaultdict(list)
         if enumerator is None:
@@ -71,9 +81,13 @@ class Enumeration:
         by_table = defaultdict(list)
         for option in listed:
             by_table[option.path, option.name].append(option)
+        given = dict(constraints) | constraints_of(enumerator)
         for collection in collections:
             for name in collection.weights:
-                if options := by_table.get((collection.path, name)):
+                options = by_table.get((collection.path, name))
+                if options and collection.is_ours:
+                    self.offers[collection.path, name] = offer_of(options, given.get(name))
+                elif options:
                     self._add(collection, name, options)
 
     def keep(self, key: TableKey, numbers: Sequence[int]) -> None:
@@ -88,19 +102,13 @@ class Enumeration:
             options = self.tables[key].options if key in self.tables else ()
             if whole := [number for number, option in enumerate(options) if option.bands == 1]:
                 self.keep(key, whole)
+            if key in self.offers:
+                self.offers[key] = with_whole_rows(self.offers[key])
 
     def check(self, plan: Plan, names: Mapping[TableKey, str]) -> None:
-        """Refuses means that stock sharders would get wrong. Such an option is there only if no other is."""
+        """Refuses what stock sharders would get wrong. Such an option is there only if no other is."""
         for path, tables in self._plain.items():
-            members = [(table, plan.layouts[names[path, table.name]]) for table in tables]
-            TORCHREC.check_collection(members)
-            for table, layout in members:
-                strips = layout.strips(table.shape)
-                if table.pooling == "mean" and strips[0].cuts and strips[0].columns != strips[-1].columns:
-                    raise InputError(
-                        f"table {table.name!r} is mean-pooled, and stock sharders get that wrong in a grid; "
-                        "allow another sharding type, or use Coshard's sharders"
-                    )
+            TORCHREC.check_results([(table, plan.layouts[names[path, table.name]]) for table in tables])
 
     def count_disks(self, disk_bytes: float) -> None:
         """The search packs no disks. So a shard is charged the share of host memory that it takes of a disk,
@@ -217,9 +225,7 @@ class Enumeration:
         machine = self._machine
         if "uvm" in option.compute_kernel and (machine.on_cpu or not machine.host_memory):
             return False
-        if collection.is_ours or option.compute_kernel not in PLAIN_KERNELS:
-            return not collection.is_ours or option.compute_kernel in PLAIN_KERNELS
-        if not _is_plain(collection, name):
+        if option.compute_kernel not in PLAIN_KERNELS or not _is_plain(collection, name):
             return True
         table = table_of(*collection.configs[name], optimizer=optimizer_of(collection, name))
         recipe = recipe_of(table, option)

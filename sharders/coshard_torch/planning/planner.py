@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -23,14 +24,15 @@ from coshard.workload.model import Pipeline, Workload, read_workload
 from coshard_torch.comm.group import Group
 from coshard_torch.planning.collections import (
     DEFAULT_BATCH_SIZE,
-    Collection,
     TableKey,
     collections_to_shard,
+    find_collections,
     with_only,
 )
 from coshard_torch.planning.conversion import to_sharding_plan
 from coshard_torch.planning.machines import default_reservation, machine_of
 from coshard_torch.planning.request import Request, Wishes
+from coshard_torch.planning.unsharded import passing_over
 
 
 class _Refused(PlannerError, InputError):
@@ -116,13 +118,13 @@ class Planner(ShardingPlanner):
             {name: value for name, value in {"dense_ms": dense_ms, "pipeline": pipeline}.items() if value},
         )
         self.last_plan: Plan | None = None
+        self._selected_options: Callable[[], list[Any]] = list
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
         """The `ShardingPlan`. It is the same on every rank that is given the same inputs."""
         sharders = get_default_sharders() if sharders is None else sharders
         with _as_planner_errors():
-            collections = collections_to_shard(module, sharders)
-            return self._adopt(*self._search(module, sharders, collections, None), collections)
+            return self._adopt(*self._search(module, sharders, None), module, sharders)
 
     def collective_plan(
         self, module: nn.Module, sharders: Sequence[Any] | None = None, pg: Any = None
@@ -132,13 +134,11 @@ class Planner(ShardingPlanner):
             raise _Refused("collective_plan needs a running job; call plan() instead")
         sharders = get_default_sharders() if sharders is None else sharders
         group = Group(pg)
-        with _as_planner_errors():
-            collections = collections_to_shard(module, sharders)
         outcome: dict[str, Any] = {}
         cause = None
         if group.rank == 0:
             try:
-                plan, stated = self._search(module, sharders, collections, group)
+                plan, stated = self._search(module, sharders, group)
                 # As in TorchRec, a sharder's own entries travel pickled, since they may be of any class.
                 outcome = {"plan": plan and plan.to_json(), "stated": stated}
             except Exception as error:  # Whatever it was, the other ranks must not be left waiting.
@@ -153,33 +153,49 @@ class Planner(ShardingPlanner):
         with _as_planner_errors():
             if "error" not in outcome:
                 plan = outcome["plan"] and Plan.from_document(parse_document(outcome["plan"], "plan.json"))
-                return self._adopt(plan, outcome["stated"], collections)
+                return self._adopt(plan, outcome["stated"], module, sharders)
             if outcome["proved"] is None:
                 raise InputError(outcome["error"]) from cause
             raise NoPlanError(
                 outcome["error"], outcome["proved"], constraints_at_fault=outcome["constraints_at_fault"]
             )
 
+    def get_selected_options(self) -> list[Any]:
+        """The last plan as TorchRec's `ShardingOption`s. As there, only the rank that planned has them."""
+        return self._selected_options()
+
+    def get_search_space(self) -> None:
+        """Coshard's candidates are not `ShardingOption`s; `coshard explain` lists them."""
+
     def _search(
-        self, model: nn.Module, sharders: Sequence[Any], collections: list[Collection], group: Group | None
+        self, model: nn.Module, sharders: Sequence[Any], group: Group | None
     ) -> tuple[Plan | None, dict[TableKey, Any]]:
         """The plan, and the entries of the tables that were enumerated. There is no plan without tables."""
-        if not collections:
+        self._selected_options = list
+        if not find_collections(model, sharders):
             return None, {}
-        machine = self._machine or machine_of(None, self._hardware, group)
-        request = Request(self._wishes, model, sharders, collections, machine)
+        request = Request(
+            self._wishes, model, sharders, self._machine or machine_of(None, self._hardware, group)
+        )
         if not request.collections:
             return None, {}
         plan = request.plan()
         request.report(plan)
+        self._selected_options = partial(request.selected_options, plan)
         return plan, request.stated_entries(plan)
 
-    def _adopt(self, plan: Plan | None, stated: dict[TableKey, Any], collections: list[Collection]) -> Any:
+    def _adopt(
+        self, plan: Plan | None, stated: dict[TableKey, Any], model: nn.Module, sharders: Sequence[Any]
+    ) -> Any:
         self.last_plan = plan
+        unsharded = plan.workload.unsharded if plan else ()
+        collections = collections_to_shard(model, passing_over(unsharded, model, sharders))
         if plan is None:
             return ShardingPlan({})
         if self._wishes.enumerator is not None:
-            collections = with_only(collections, stated)
+            paths = {name: table.module or "" for name, table in plan.tables.items()}
+            planned = {(path, name.removeprefix(f"{path}.")) for name, path in paths.items()}
+            collections = with_only(collections, planned)
         return to_sharding_plan(plan, collections, stated)
 
 

@@ -17,13 +17,14 @@ from coshard.errors import InputError, NoPlanError
 from coshard.plan.model import Plan
 from coshard.planning.attempt import draft
 from coshard.planning.planner import search
-from coshard.planning.replan import TOLERANCE, replan
 from coshard.topology.machine import Machine
 from coshard.workload.codecs import ExchangeDtype, Formats
 from coshard.workload.model import Workload
+from coshard_torch.adapter.tables import refuse_stashing
 from coshard_torch.planning.collections import (
     Collection,
     TableKey,
+    collections_to_shard,
     describe_tables,
     needs_whole_rows_in,
     plan_target,
@@ -31,12 +32,13 @@ from coshard_torch.planning.collections import (
     with_only,
 )
 from coshard_torch.planning.constraints import wants_column_splits
-from coshard_torch.planning.continuity import Continuity, lost
+from coshard_torch.planning.continuity import Continuity, Running, lost
 from coshard_torch.planning.conversion import to_sharding_plan
 from coshard_torch.planning.enumeration import Enumeration
 from coshard_torch.planning.machines import reserved, stock_topology
 from coshard_torch.planning.measured import with_measured
 from coshard_torch.planning.stats import modelled_option, summary_of
+from coshard_torch.planning.unsharded import passing_over, unsharded_beside
 from coshard_torch.upstream.torchrec import constraints_of
 
 # A smaller gain is within the search's own tolerance.
@@ -61,40 +63,39 @@ class Wishes:
 
 
 class Request:
-    """`collections` lack the tables that the user's enumerator leaves out, as TorchRec's plan would."""
+    """`collections` lack the tables that the user's enumerator leaves out, and those that stay unsharded."""
 
-    def __init__(
-        self,
-        wishes: Wishes,
-        model: nn.Module,
-        sharders: Sequence[Any],
-        collections: list[Collection],
-        machine: Machine,
-    ) -> None:
+    def __init__(self, wishes: Wishes, model: nn.Module, sharders: Sequence[Any], machine: Machine) -> None:
         self._wishes = wishes
         self._model = model
-        self._sharders = sharders
         self._began = time.perf_counter()
         self._machine = machine
         self._topology = stock_topology(machine, given=wishes.topology)
+        self._continuity = None
+        self._sharders = sharders
+        if wishes.start_from is not None:
+            self._continuity = Continuity(wishes.start_from, model, sharders, machine.world_size)
+            self._sharders = passing_over(self._continuity.unsharded, model, sharders)
+        collections = collections_to_shard(model, self._sharders)
         self._listed = listed = Enumeration(
-            model, sharders, collections, machine, wishes.batch_size, wishes.constraints, wishes.enumerator
+            model,
+            self._sharders,
+            collections,
+            machine,
+            wishes.batch_size,
+            wishes.constraints,
+            wishes.enumerator,
         )
         if wishes.enumerator is not None:
-            collections = with_only(collections, listed.tables)
+            collections = with_only(collections, listed.tables.keys() | listed.offers.keys())
         self.collections = collections
         self._names = planned_names(collections)
-        self._continuity = None
-        if wishes.start_from is not None and collections:
-            self._continuity = Continuity(wishes.start_from, collections, machine.world_size)
-            for key, running in self._continuity.running.items():
-                if (table := listed.tables.get(key)) is not None:
-                    if not (same := [n for n, each in enumerate(table.options) if running.allows(each)]):
-                        raise lost(
-                            key,
-                            f"has the kernel {running.compute_kernel} and {len(running.band_widths)} bands",
-                        )
-                    listed.keep(key, same)
+        self._unsharded = unsharded_beside(model, {each.path for each in collections}, sharders)
+        for collection in (each for each in collections if each.is_ours):
+            for config, _ in collection.configs.values():
+                refuse_stashing(config)
+        if self._continuity:
+            self._keep_kernels(self._continuity.running)
 
     def plan(self) -> Plan:
         """If column splits are held back from some tables, it says what they would gain."""
@@ -125,23 +126,25 @@ class Request:
         """The `ParameterSharding`s of the tables that were enumerated."""
         return self._listed.entries(self._listed.chosen(plan, self._names))
 
+    def selected_options(self, plan: Plan) -> list[Any]:
+        """The `ShardingOption` of each table."""
+        return self._listed.chosen(plan, self._names) + [
+            modelled_option(plan, self._names[collection.path, name], collection, name)
+            for collection in self.collections
+            for name in collection.weights
+            if (collection.path, name) not in self._listed.tables
+        ]
+
     def report(self, plan: Plan) -> None:
         """Calls each of the user's `Stats`."""
         if not (wishes := self._wishes).stats:
             return
-        options = self._listed.chosen(plan, self._names)
+        options = self.selected_options(plan)
         entries = to_sharding_plan(plan, self.collections, self.stated_entries(plan)).plan
-        for collection in self.collections:
-            modelled = [
-                modelled_option(plan, self._names[collection.path, name], collection, name)
-                for name in collection.weights
-                if (collection.path, name) not in self._listed.tables
-            ]
-            options += modelled
-            if collection.is_ours and modelled:
-                entries[collection.path] = EmbeddingModuleShardingPlan(
-                    {o.name: summary_of(o) for o in modelled}
-                )
+        for path in (each.path for each in self.collections if each.is_ours):
+            entries[path] = EmbeddingModuleShardingPlan(
+                {option.name: summary_of(option) for option in options if option.path == path}
+            )
         for stats in wishes.stats:
             stats.log(
                 sharding_plan=ShardingPlan(entries),
@@ -156,6 +159,14 @@ class Request:
                 sharders=list(self._sharders),
                 debug=wishes.debug,
             )
+
+    def _keep_kernels(self, running: Mapping[TableKey, Running]) -> None:
+        """Leaves each enumerated table only the options under which its checkpoints load."""
+        for key, table in list(self._listed.tables.items()):
+            if now := running.get(key):
+                if not (same := [number for number, each in enumerate(table.options) if now.allows(each)]):
+                    raise lost(key, f"has the kernel {now.compute_kernel} and {len(now.band_widths)} bands")
+                self._listed.keep(key, same)
 
     def _tables_to_keep_whole(self) -> set[TableKey]:
         """Those with a row-wise optimizer, unless something asks for bands. `start_from` keeps its own."""
@@ -191,6 +202,7 @@ class Request:
             self._machine.compute_device,
             self._listed.tables,
             splittable,
+            self._listed.offers,
         )
         if wishes.measured:
             workload = with_measured(workload, wishes.measured)
@@ -213,11 +225,11 @@ class Request:
             tables=tables,
             reserve=reserve,
             exchange_dtype=_exchange_dtype(collections),
+            unsharded=self._unsharded,
             **wishes.step,
         )
-        blank = draft(workload, machine, plan_target(collections, self._listed.tables))
-        old = continuity and continuity.old_plan(blank, self._names)
-        return replan(blank, old, TOLERANCE).plan if old else search(blank)
+        blank = draft(workload, machine, plan_target(collections))
+        return continuity.nearest_plan(blank, self._names) if continuity else search(blank)
 
     def _on_disks(self, plan: Plan) -> Any:
         used = np.zeros(plan.world_size)

@@ -11,10 +11,9 @@ from torchrec.distributed.planner.types import Perf, Shard, ShardingOption, Stor
 from torchrec.distributed.types import CacheParams, ParameterSharding
 
 from coshard.cost.loads import DEVICE_MEMORY, Load
-from coshard.placement.kinds import kind_of
 from coshard.plan.model import Plan
 from coshard.targets import stock_target_of
-from coshard.targets.stock_form import StockSharding
+from coshard.targets.stock_form import StockSharding, nearest_type
 from coshard_torch.planning.collections import Collection
 
 _FORWARD = [Load.ROUTING, Load.UNPACKING, Load.PROBES, Load.INSERTIONS, Load.LOOKUP, Load.ASSEMBLY]
@@ -31,8 +30,7 @@ def modelled_option(plan: Plan, planned: str, collection: Collection, name: str)
     layout = plan.layouts[planned]
     cost = plan.estimate.by_table[planned]
     if collection.is_ours:
-        nearest = {"table_wise": "table_wise", "column_wise": "column_wise", "replicated": "data_parallel"}
-        stock = StockSharding.of(table.shape, layout, nearest.get(kind_of(layout, table.shape), "row_wise"))
+        stock = StockSharding.of(table.shape, layout, nearest_type(table, layout, plan.machine.pod_ranks))
     else:
         stock = stock_target_of(table).sharding(table, layout, plan.machine)
     backward = list(plan.estimate.model.formulas.gradient_loads.values()) if not table.inference else []

@@ -1,5 +1,6 @@
 """TorchRec's private names."""
 
+import importlib.util
 import inspect
 from typing import Any
 
@@ -20,6 +21,7 @@ __all__ = [
     "BaseQuantEmbeddingSharder",
     "BasicCommsBandwidths",
     "CustomTopologyData",
+    "DefaultPlannerProvider",
     "Enumerator",
     "KJTListSplitsAwaitable",
     "LocalShardsWrapper",
@@ -33,6 +35,7 @@ __all__ = [
     "optimizer_type_to_emb_opt_type",
     "precision_of",
     "process_group_of",
+    "stashes_weights",
     "stock_caller",
     "stock_first_rates",
     "stock_kernel_of",
@@ -41,6 +44,16 @@ __all__ = [
     "unasked_storage",
 ]
 
+
+def _if_released(module: str, name: str) -> Any:
+    """A class of a later TorchRec, and `object` in the releases before it."""
+    if importlib.util.find_spec(module) is None:
+        return object
+    return getattr(importlib.import_module(module), name)
+
+
+DefaultPlannerProvider = _if_released("torchrec.distributed.planner.provider", "DefaultPlannerProvider")
+_Stashing = _if_released("torchrec.distributed.memory_stashing", "MemoryStashingManager")
 # fbgemm's.
 _DEFAULT_LEARNING_RATE = 0.01
 # The modules that build a sharded, quantised or fused collection from the configs of a plain one.
@@ -77,6 +90,13 @@ def unasked_storage(sharder: Any, weight: Any, device: str, kernel: str) -> dict
     counted = base.storage_usage(sharder, weight, device, kernel)
     stated = sharder.storage_usage(weight, device, kernel)
     return {tier: max(size - counted.get(tier, 0), 0) for tier, size in stated.items()}
+
+
+def stashes_weights(config: Any) -> bool:
+    """From 1.9 on, a list of tables for the whole process overrules their configs."""
+    if hasattr(_Stashing, "resolve_stash_weights"):
+        return bool(_Stashing.resolve_stash_weights(config.name, config))
+    return bool(getattr(config, "stash_weights", False))
 
 
 def constraints_of(enumerator: Any) -> dict[str, Any]:

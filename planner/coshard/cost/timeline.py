@@ -11,6 +11,7 @@ the links: a collection under Coshard's sharders, or one sharding type of a coll
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,27 @@ from coshard.cost.network import Curve
 from coshard.cost.overheads import Overhead
 from coshard.workload.model import Pipeline, Workload
 
-# In the order of a step. `overhead` is a calibration's other fixed costs, and `host` is the time for which
-# the devices idle because the host cannot issue the step any faster.
-PHASES = (
-    *("routing", "ids_exchange", "prefetch", "lookup", "forward_exchange", "assembly", "dense"),
-    *("backward_exchange", "all_reduce", "update", "overhead", "host"),
-)
+
+class PhaseName(StrEnum):
+    """In the order of a step. Plans and the profiler's spans both take their names from here."""
+
+    ROUTING = auto()
+    IDS_EXCHANGE = auto()
+    PREFETCH = auto()
+    LOOKUP = auto()
+    FORWARD_EXCHANGE = auto()
+    ASSEMBLY = auto()
+    DENSE = auto()
+    BACKWARD_EXCHANGE = auto()
+    ALL_REDUCE = auto()
+    UPDATE = auto()
+    # A calibration's other fixed costs.
+    OVERHEAD = auto()
+    # The time for which the devices idle because the host cannot issue the step any faster.
+    HOST = auto()
+
+
+PHASES = tuple(name.value for name in PhaseName)
 # Loads are folded to `[resource, ...]`, with these two after the resources for time.
 DEVICE, HOST = -2, -1
 _COMPUTING = {

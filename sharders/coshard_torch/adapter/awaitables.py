@@ -10,6 +10,7 @@ from torchrec.distributed.types import Awaitable, LazyAwaitable
 
 from coshard_torch.adapter.modes import never_compiled
 from coshard_torch.step.ids import CountsInFlight, IdsInFlight
+from coshard_torch.upstream.pipelines import BackwardSite
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class IdStage(Awaitable):
         self._stage: CountsInFlight | IdsInFlight | None = stage
         self._result: Any = None
 
+    @never_compiled
     def _wait_impl(self) -> Any:
         stage = self._stage
         self._stage = None
@@ -40,11 +42,12 @@ class IdStage(Awaitable):
         return self._result
 
 
-class Output(LazyAwaitable):
+class Output(BackwardSite, LazyAwaitable):
     """Stands in for the output, and waits for the vectors when it is first used."""
 
-    def __init__(self, finish: Callable[[], Any]) -> None:
+    def __init__(self, finish: Callable[[], Any], hooked: torch.Tensor | None) -> None:
         super().__init__()
+        self.hooked = hooked
         self._finish: Callable[[], Any] | None = finish
         self._value = None
         self._grad_enabled = torch.is_grad_enabled()
@@ -66,8 +69,19 @@ class Output(LazyAwaitable):
 
 
 class SequenceOutput(Output):
-    def __iter__(self) -> Any:
-        return iter(self.wait())
+    """It has no `__iter__`, because pipelines take an iterable output for managed collision's pair."""
+
+    def __getitem__(self, key: str | int) -> Any:
+        """Without `__iter__`, a loop over the keys asks for them by number."""
+        sequences = self.wait()
+        return list(sequences)[key] if isinstance(key, int) else sequences[key]
 
     def __len__(self) -> int:
         return len(self.wait())
+
+
+class MovableSequences(dict[str, Any]):
+    """For a pipeline that looks ids up on the host, and moves the output as it would a `KeyedTensor`."""
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> dict[str, Any]:
+        return {key: sequence.to(device, non_blocking) for key, sequence in self.items()}

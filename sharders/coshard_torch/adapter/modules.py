@@ -17,7 +17,13 @@ from torchrec.streamable import Multistreamable
 
 from coshard.errors import InputError
 from coshard.schedule.wire import Signal
-from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, outside_inference_mode
+from coshard_torch.adapter.awaitables import (
+    IdStage,
+    MovableSequences,
+    Output,
+    SequenceOutput,
+    outside_inference_mode,
+)
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
@@ -32,6 +38,7 @@ from coshard_torch.step.autograd import PendingOutput
 from coshard_torch.step.engine import Engine
 from coshard_torch.step.ids import CountsInFlight, ReceivedIds
 from coshard_torch.step.vectors import Training
+from coshard_torch.upstream.pipelines import pipeline_moves_output
 from coshard_torch.upstream.torch import without_torch_function
 from coshard_torch.upstream.torchrec import (
     KJTListSplitsAwaitable,
@@ -175,9 +182,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def create_context(self) -> Context:
         return Context()
 
+    @never_compiled
     def input_dist(self, ctx: Context, features: Any) -> Any:
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
+
+    @never_compiled
+    def compute_and_output_dist(self, ctx: Context, dist_input: Any) -> Any:
+        """Pipelines call this in place of `forward`."""
+        return super().compute_and_output_dist(ctx, dist_input)
 
     def compute(self, ctx: Context, dist_input: Any) -> PendingOutput:
         return outside_inference_mode(lambda: self._look_up(dist_input[0]))
@@ -249,7 +262,7 @@ class ShardedBags(ShardedCollection):
                 keys=self.output_keys, length_per_key=self._dims, values=values.to(self.output_dtype)
             )
 
-        return Output(keyed)
+        return Output(keyed, output.hooked)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self.configs
@@ -280,9 +293,10 @@ class ShardedSequences(ShardedCollection):
             if ctx.expansion:
                 rows = zip(found, ctx.expansion.row_of_feature, strict=True)
                 found = [expand_sequences(each, ctx.expansion.bags[row]) for each, row in rows]
-            return dict(zip(self.output_keys, found, strict=True))
+            kind = MovableSequences if pipeline_moves_output(self) else dict
+            return kind(zip(self.output_keys, found, strict=True))
 
-        return SequenceOutput(by_feature)
+        return SequenceOutput(by_feature, output.hooked)
 
     def embedding_configs(self) -> list[Any]:
         return self.configs

@@ -15,6 +15,7 @@ from torch import Tensor
 from coshard.errors import CoshardError
 from coshard_torch.step.engine import Engine
 from coshard_torch.step.ids import ReceivedIds
+from coshard_torch.step.streams import current_stream, hand_over, on_stream
 from coshard_torch.step.vectors import OutputExchange, Training
 from coshard_torch.upstream.torch import graph_is_retained
 
@@ -23,35 +24,54 @@ class PendingOutput:
     """A lookup whose backward pass updates the tables, if gradients are enabled.
 
     `external` has, by number, the weights of the tables that take a gradient in place of an update.
+    A hook on `hooked` runs while the output's gradient travels, or else once those tables have theirs.
     """
 
     def __init__(
         self, engine: Engine, received: ReceivedIds, training: Training, external: Mapping[int, Tensor]
     ) -> None:
         is_trained = torch.is_grad_enabled()
+        stream = current_stream(engine.device)
+        hand_over(received.stream, stream, received)
         self.exchange = engine.look_up(received, training if is_trained else None)
-        self._step = _Step(engine, self.exchange, list(external))
-        inputs = engine.anchor, received.asked.batch.weights, *external.values()
-        self._token = _send(self._step, *inputs) if is_trained else None
+        self._step = _Step(engine, self.exchange, list(external), stream)
+        self._token: Tensor | None = None
+        self.hooked: Tensor | None = None
+        if is_trained:
+            # A pipeline steps the dense optimizer in that hook, which would pass over a later gradient.
+            hooks_late = any(weight.requires_grad for weight in external.values())
+            anchor = engine.anchor.view(0) if hooks_late else engine.anchor
+            self._token = _send(self._step, anchor, received.asked.batch.weights, *external.values())
+            self.hooked = anchor if hooks_late else self._token
 
     def wait(self) -> Tensor:
         with self._step.lock:
             if self._token is None:
-                return self.exchange.finish_forward()
+                return self._step.finish_forward()
             return _receive(self._step, self._token)
 
 
 class _Step:
-    """What the two nodes share."""
+    """What the two nodes share. Each stage runs on the lookup's `stream`, whichever the model runs on."""
 
-    def __init__(self, engine: Engine, exchange: OutputExchange, external: list[int]) -> None:
+    def __init__(self, engine: Engine, exchange: OutputExchange, external: list[int], stream: Any) -> None:
         self.exchange = exchange
         self.lock = engine.threads.lock
         self._engine = engine
         self._external = external
+        self._stream = stream
+        self._model_stream = stream
+
+    def finish_forward(self) -> Tensor:
+        self._model_stream = current_stream(self._engine.device)
+        with on_stream(self._stream):
+            output = self.exchange.finish_forward()
+        hand_over(self._stream, self._model_stream, output)
+        return output
 
     def start_backward(self, gradient: Tensor) -> None:
-        with self.lock:
+        hand_over(self._model_stream, self._stream, gradient)
+        with self.lock, on_stream(self._stream):
             if not self._engine.is_current(self.exchange.received):
                 # The tables have moved since the lookup. The output's layout has not, so the gradient fits.
                 training = self.exchange.training._replace(inserts=False)
@@ -60,8 +80,9 @@ class _Step:
             self.exchange.start_backward(gradient)
 
     def finish_backward(self) -> tuple[Tensor | None, ...]:
-        with self.lock, self.exchange.training.around_update():
+        with self.lock, on_stream(self._stream), self.exchange.training.around_update():
             found = self.exchange.finish_backward()
+        hand_over(self._stream, self._model_stream, found.weights, *found.tables.values())
         return None, found.weights, *map(found.tables.get, self._external)
 
 
@@ -81,7 +102,7 @@ class _Received(torch.autograd.Function):
     def forward(ctx: Any, step: _Step, token: Tensor) -> Tensor:
         ctx.step = step
         # Detached, it is no view, so the model may change it in place.
-        return step.exchange.finish_forward().detach()
+        return step.finish_forward().detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from coshard.cost.timeline import PhaseName
 from coshard.errors import InputError
 from coshard.schedule.header import Counts
 from coshard.schedule.id_layout import IdLayout
@@ -17,6 +18,8 @@ from coshard.schedule.wire import FREEZING_BIT, SUMMARY, Signal
 from coshard_torch.primitives.data import Bags, Batch, Records, Routed
 from coshard_torch.step import faults
 from coshard_torch.step.context import BatchShape, Shaped, StepContext
+from coshard_torch.step.phases import phase
+from coshard_torch.step.streams import current_stream
 
 NO_FLAGS = Signal(0)
 _FLAGS_WORD = (SUMMARY.names or ()).index("flags")
@@ -38,7 +41,10 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ReceivedIds:
-    """What this rank was asked, in `bags`, and what it remembers of its own batch. `flags` are all ranks'."""
+    """What this rank was asked, in `bags`, and what it remembers of its own batch. `flags` are all ranks'.
+
+    The bags were unpacked on `stream`.
+    """
 
     asked: Asked
     routed: Routed
@@ -46,6 +52,7 @@ class ReceivedIds:
     flags: Signal
     layout: IdLayout
     bags: Bags
+    stream: Any
 
     def runs_of_features(self) -> list[tuple[range, range]]:
         """For each feature, where its bags and its ids are in this rank's own batch."""
@@ -79,6 +86,22 @@ class CountsInFlight:
         freezing: int = 0,
         refusal: str = "",
     ) -> None:
+        with phase(PhaseName.ROUTING):
+            self._route(context, batch, shape, flags, freezing, refusal)
+        with phase(PhaseName.IDS_EXCHANGE):
+            message = context.header.message
+            travels = context.routing.collectives.header
+            self._in_flight = context.transport.start(self._words, message) if travels else None
+
+    def _route(
+        self,
+        context: StepContext,
+        batch: Batch,
+        shape: BatchShape,
+        flags: Signal,
+        freezing: int,
+        refusal: str,
+    ) -> None:
         header = context.header
         shaped = context.shaped(shape)
         if max(len(batch.ids) * max(shaped.lanes.layers, 1), shaped.lanes.sorted_lengths) > _MOST_ENTRIES:
@@ -100,16 +123,15 @@ class CountsInFlight:
         self._asked = Asked(context, batch, shape, shaped, positions)
         headers = self._words[header.tally_words : header.message.incoming.start]
         torch.index_select(tally, 0, context.header_gather, out=headers)
-        travels = context.routing.collectives.header
-        self._in_flight = context.transport.start(self._words, header.message) if travels else None
 
     def wait_for_counts(self) -> IdsInFlight:
         context = self._asked.context
         batch = self._asked.batch
-        if self._in_flight:
-            self._in_flight.wait()
-        # HOST WAIT, the only one of a step: the sizes of all later messages come back in this copy.
-        counts = context.header.unpack(self._words.cpu().numpy())
+        with phase(PhaseName.IDS_EXCHANGE):
+            if self._in_flight:
+                self._in_flight.wait()
+            # HOST WAIT, the only one of a step: the sizes of all later messages come back in this copy.
+            counts = context.header.unpack(self._words.cpu().numpy())
         words = counts.summaries["flags"].tolist()
         flags = Signal(reduce(or_, words) % 2**FREEZING_BIT)
         if Signal.REFUSED in flags or Signal.BAD_LENGTHS in flags:
@@ -137,22 +159,27 @@ class IdsInFlight:
         self._counts = counts
         self._flags = flags
         context = asked.context
-        self._layout = layout = context.id_layouts.lay_out(asked.shaped.requests, counts)
-        self._message = context.transport.buffer(layout.message.stop, torch.uint8)
-        context.backend.pack(routed, Records(layout.sent, context.device), self._message)
+        with phase(PhaseName.ROUTING):
+            self._layout = layout = context.id_layouts.lay_out(asked.shaped.requests, counts)
+            self._message = context.transport.buffer(layout.message.stop, torch.uint8)
+            context.backend.pack(routed, Records(layout.sent, context.device), self._message)
         # What was sorted has been sent, and need not be kept until the backward pass.
         self._routed = routed._replace(rows=routed.offsets[:0], weights=None, lengths=routed.part[:0])
-        travels = context.routing.collectives.lookups
-        self._in_flight = context.transport.start(self._message, layout.message) if travels else None
+        with phase(PhaseName.IDS_EXCHANGE):
+            travels = context.routing.collectives.lookups
+            self._in_flight = context.transport.start(self._message, layout.message) if travels else None
 
     def wait_for_ids(self) -> ReceivedIds:
         context = self._asked.context
         layout = self._layout
         if self._in_flight:
-            self._in_flight.wait()
-        requests = Records(layout.received, context.device)
-        bags = context.backend.unpack(self._message, requests, layout.id_edges, context.weighted)
-        return ReceivedIds(self._asked, self._routed, self._counts, self._flags, layout, bags)
+            with phase(PhaseName.IDS_EXCHANGE):
+                self._in_flight.wait()
+        with phase(PhaseName.LOOKUP):
+            requests = Records(layout.received, context.device)
+            bags = context.backend.unpack(self._message, requests, layout.id_edges, context.weighted)
+        stream = current_stream(context.device)
+        return ReceivedIds(self._asked, self._routed, self._counts, self._flags, layout, bags, stream)
 
 
 def _route_with_positions(

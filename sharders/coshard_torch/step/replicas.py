@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from coshard.cost.timeline import PhaseName
 from coshard.schedule.replica_layout import dense_gradients, group_sums
 from coshard_torch.comm.group import Pending
 from coshard_torch.comm.ring import ring_all_reduce
 from coshard_torch.primitives.data import Bags, DeviceAssembly, Records, Vectors
 from coshard_torch.primitives.indexing import Runs
 from coshard_torch.step.context import StepContext
+from coshard_torch.step.phases import phase
 from coshard_torch.tables.flat import FlatStore
 from coshard_torch.tables.optimizer import Step
 from coshard_torch.tables.store import Store
@@ -45,15 +47,21 @@ class Replicas:
             )
 
     def start_summing(self, bags: Bags, replies: Records, gradients: Vectors) -> SumsInFlight:
+        with phase(PhaseName.UPDATE):
+            dense = self._own_sums(bags, replies, gradients)
+        if not (self.size_on_all and self.context.settings.all_reduce == "native"):
+            return SumsInFlight(self, dense, None)
+        with phase(PhaseName.ALL_REDUCE):
+            return SumsInFlight(self, dense, self.context.group.start_all_reduce(dense[: self.size_on_all]))
+
+    def _own_sums(self, bags: Bags, replies: Records, gradients: Vectors) -> Tensor:
         dense = gradients.arena.new_zeros(self.spans[-1].reads.stop) if self.stores else gradients.arena
         for store, span in zip(self.stores, self.spans, strict=True):
             store.sum_gradients(bags, replies, gradients, dense[span.values])
             if span.reads.stop > span.reads.start:
                 first, stop = bags.id_edges[[store.shape.replies.start, store.shape.replies.stop]].tolist()
                 dense[span.reads].index_fill_(0, bags.rows[first:stop], 1)
-        starts_now = self.size_on_all and self.context.settings.all_reduce == "native"
-        pending = self.context.group.start_all_reduce(dense[: self.size_on_all]) if starts_now else None
-        return SumsInFlight(self, dense, pending)
+        return dense
 
     def sum_in_groups(self, dense: Tensor) -> None:
         if self._groups is None:
@@ -61,13 +69,14 @@ class Replicas:
         message, runs, sums = self._groups
         backend = self.context.backend
         transport = self.context.transport
-        arena = transport.buffer(message.stop, dense.dtype)
-        backend.scatter(arena, dense, runs)
-        transport.start(arena, message).wait()
-        backend.assemble(arena, dense, sums)
-        backend.scatter(arena, dense, sums)
-        transport.start(arena, message.reversed()).wait()
-        backend.assemble(arena, dense, runs)
+        with phase(PhaseName.ALL_REDUCE):
+            arena = transport.buffer(message.stop, dense.dtype)
+            backend.scatter(arena, dense, runs)
+            transport.start(arena, message).wait()
+            backend.assemble(arena, dense, sums)
+            backend.scatter(arena, dense, sums)
+            transport.start(arena, message.reversed()).wait()
+            backend.assemble(arena, dense, runs)
 
 
 class SumsInFlight:
@@ -78,15 +87,23 @@ class SumsInFlight:
 
     def apply(self, next_steps: Callable[[Store], dict[Step, frozenset[int]]]) -> dict[int, Tensor]:
         """Waits for the sums, and takes the step on every copy. Gives the gradients of external tables."""
-        replicas = self._replicas
-        dense = self._dense
+        if self._replicas.size_on_all:
+            with phase(PhaseName.ALL_REDUCE):
+                self._sum_on_all_ranks()
+        self._replicas.sum_in_groups(self._dense)
+        with phase(PhaseName.UPDATE):
+            return self._take_steps(next_steps)
+
+    def _sum_on_all_ranks(self) -> None:
         if self._all_reduce:
             self._all_reduce.wait()
-        elif replicas.size_on_all:
-            dense[: replicas.size_on_all] = ring_all_reduce(
-                dense[: replicas.size_on_all], replicas.context.group
-            )
-        replicas.sum_in_groups(dense)
+        else:
+            on_all = self._dense[: self._replicas.size_on_all]
+            on_all.copy_(ring_all_reduce(on_all, self._replicas.context.group))
+
+    def _take_steps(self, next_steps: Callable[[Store], dict[Step, frozenset[int]]]) -> dict[int, Tensor]:
+        replicas = self._replicas
+        dense = self._dense
         handed_on: dict[int, Tensor] = {}
         for store, span in zip(replicas.stores, replicas.spans, strict=True):
             steps = next_steps(store)

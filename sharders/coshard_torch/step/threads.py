@@ -29,7 +29,8 @@ class Threads:
             if self._caller and self._caller.is_alive():
                 raise InputError(
                     f"the thread {current.name!r} looked ids up, and so does {self._caller.name!r}; on "
-                    "several ranks their messages would be mixed, so call the model from one thread"
+                    "several ranks their messages would be mixed, so call the model from one thread "
+                    "(for EvalPipelineCPUSparse, pass multi_thread=False)"
                 )
             self._caller = current
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coshard.cost.timeline import PhaseName
 from coshard.schedule.channel import Message
 from coshard.schedule.locator import BAD_ID
 from coshard.schedule.wire import Signal
@@ -17,6 +18,7 @@ from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
 from coshard_torch.primitives.indexing import Runs, offsets_of
 from coshard_torch.step.freezing import without_tables
 from coshard_torch.step.ids import ReceivedIds
+from coshard_torch.step.phases import phase
 from coshard_torch.step.replicas import Replicas
 from coshard_torch.step.weight_gradients import weight_gradients
 from coshard_torch.tables.optimizer import Step
@@ -50,6 +52,13 @@ class Gradients(NamedTuple):
 class _UnderWay(NamedTuple):
     vectors: Vectors
     in_flight: InFlight | None
+    exchange: PhaseName
+
+    def wait(self) -> Vectors:
+        if self.in_flight:
+            with phase(self.exchange):
+                self.in_flight.wait()
+        return self.vectors
 
 
 class OutputExchange:
@@ -72,22 +81,24 @@ class OutputExchange:
         self._table_store = table_store
         self._replicas = replicas
         self._context = context = received.asked.context
-        self._bags = self._resolve() if table_store.dynamic else received.bags
-        self._resolved_at = table_store.changes
-        self.layout = layout = received.asked.shaped.vector_layout(received.counts)
-        output = allocate(layout.host.output_size, torch.float32, context.device)
-        vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
         self._memos: dict[Store, object] = {}
-        # Tiles that every rank holds are looked up while the other vectors travel, unless a relay needs them.
-        at_home = [] if layout.relay else [store for store in stores if store.shape.key.copies == "all"]
-        self._look_up([store for store in stores if store not in at_home], vectors)
+        with phase(PhaseName.LOOKUP):
+            self._bags = self._resolve() if table_store.dynamic else received.bags
+            self._resolved_at = table_store.changes
+            self.layout = layout = received.asked.shaped.vector_layout(received.counts)
+            output = allocate(layout.host.output_size, torch.float32, context.device)
+            vectors = self._new_vectors(output.zero_() if layout.host.starts_at_zero else output)
+            # Tiles that every rank holds are looked up while the others travel, unless a relay needs them.
+            at_home = [] if layout.relay else [store for store in stores if store.shape.key.copies == "all"]
+            self._look_up([store for store in stores if store not in at_home], vectors)
         if layout.relay:
-            _wait(self._start(vectors, layout.relay[0], context.codecs.forward))
-            context.backend.assemble(vectors.arena, vectors.arena, layout.relay[1])
-        self._under_way: _UnderWay | None = _UnderWay(
-            vectors, self._start(vectors, layout.host.message, context.codecs.forward)
-        )
-        self._look_up(at_home, vectors)
+            self._send_forward(vectors, layout.relay[0]).wait()
+            with phase(PhaseName.ASSEMBLY):
+                context.backend.assemble(vectors.arena, vectors.arena, layout.relay[1])
+        self._under_way: _UnderWay | None = self._send_forward(vectors, layout.host.message)
+        if at_home:
+            with phase(PhaseName.LOOKUP):
+                self._look_up(at_home, vectors)
         self._scales = self._reciprocal_lengths() if context.has_means else None
         self._forward_arena = vectors.arena if replicas and Signal.LEARNS_WEIGHTS in received.flags else None
 
@@ -108,10 +119,12 @@ class OutputExchange:
         )
 
     def finish_forward(self) -> Tensor:
-        vectors, in_flight = self._take_under_way()
-        _wait(in_flight)
+        vectors = self._take_under_way().wait()
         if len(self.layout.output.pieces):
-            self._context.backend.assemble(*vectors, self.layout.output, self.received.routed, self._scales)
+            with phase(PhaseName.ASSEMBLY):
+                self._context.backend.assemble(
+                    *vectors, self.layout.output, self.received.routed, self._scales
+                )
         return vectors.output.view(self.output_shape)
 
     def start_backward(self, gradient: Tensor) -> None:
@@ -119,48 +132,54 @@ class OutputExchange:
         context = self._context
         if len(self.training.frozen) == len(context.tables) and self._forward_arena is None:
             return
-        gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
-        if len(self.layout.output.pieces):
-            context.backend.scatter(*gradients, self.layout.output, self.received.routed, self._scales)
-        in_flight = self._start(gradients, self.layout.host.message.reversed(), context.codecs.backward)
-        self._under_way = _UnderWay(gradients, in_flight)
+        with phase(PhaseName.ASSEMBLY):
+            gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
+            if len(self.layout.output.pieces):
+                context.backend.scatter(*gradients, self.layout.output, self.received.routed, self._scales)
+        self._under_way = self._send_back(gradients, self.layout.host.message)
 
     def finish_backward(self) -> Gradients:
         """Updates the tables. Replicas' gradients are summed while the other stores are at work."""
         if self._under_way is None or self._replicas is None:
             return Gradients(None, {})
-        gradients, in_flight = self._take_under_way()
+        under_way = self._take_under_way()
+        gradients = under_way.vectors
         context = self._context
         layout = self.layout
-        if self._table_store.changes != self._resolved_at:
-            # A gradient goes to the row that its id has now.
-            self._bags = self._table_store.resolve(self.received.bags, inserting=None)
-        bags = self._bags
-        replies = layout.replies
-        frozen = self.training.frozen
-        if frozen and any(frozen & store.shape.tables for store in (*self._memos, *self._replicas.stores)):
-            bags, replies = without_tables(frozen, context.routing, bags, replies)
-            self._memos = dict.fromkeys(self._memos)
+        with phase(PhaseName.UPDATE):
+            bags, replies = self._requests_to_train(self._replicas)
         # Tiles that every rank holds have their gradients at hand already, unless a relay has them.
         is_early = not (layout.relay or context.routing.collectives.sum_over_groups)
         sums = self._replicas.start_summing(bags, replies, gradients) if is_early else None
-        _wait(in_flight)
+        under_way.wait()
         if layout.relay:
-            context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
-            _wait(self._start(gradients, layout.relay[0].reversed(), context.codecs.backward))
+            with phase(PhaseName.ASSEMBLY):
+                context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
+            self._send_back(gradients, layout.relay[0]).wait()
         sums = sums or self._replicas.start_summing(bags, replies, gradients)
         of_weights = None
-        if self._forward_arena is not None:
-            of_weights = weight_gradients(
-                self.received, self._bags, layout, self._stores, self._forward_arena, gradients
-            )
-        for store, memo in self._memos.items():
-            self._update(store, bags, replies, gradients, memo)
+        with phase(PhaseName.UPDATE):
+            if self._forward_arena is not None:
+                of_weights = weight_gradients(
+                    self.received, self._bags, layout, self._stores, self._forward_arena, gradients
+                )
+            for store, memo in self._memos.items():
+                self._update(store, bags, replies, gradients, memo)
         # A memo serves once, and a graph that was retained may be run again.
         self._memos = dict.fromkeys(self._memos)
         of_tables = sums.apply(self._next_steps)
-        self._table_store.count_step(frozen)
+        self._table_store.count_step(self.training.frozen)
         return Gradients(of_weights, of_tables)
+
+    def _requests_to_train(self, replicas: Replicas) -> tuple[Bags, Records]:
+        if self._table_store.changes != self._resolved_at:
+            # A gradient goes to the row that its id has now.
+            self._bags = self._table_store.resolve(self.received.bags, inserting=None)
+        frozen = self.training.frozen
+        if frozen and any(frozen & store.shape.tables for store in (*self._memos, *replicas.stores)):
+            self._memos = dict.fromkeys(self._memos)
+            return without_tables(frozen, self._context.routing, self._bags, self.layout.replies)
+        return self._bags, self.layout.replies
 
     def _resolve(self) -> Bags:
         inserts = self._replicas is not None and self.training.inserts
@@ -205,13 +224,22 @@ class OutputExchange:
     def _new_vectors(self, output: Tensor) -> Vectors:
         return Vectors(self._context.transport.buffer(self.layout.host.arena_size, output.dtype), output)
 
-    def _start(self, vectors: Vectors, message: Message, codec: Codec | None) -> InFlight | None:
+    def _send_forward(self, vectors: Vectors, message: Message) -> _UnderWay:
+        return self._send(vectors, message, self._context.codecs.forward, PhaseName.FORWARD_EXCHANGE)
+
+    def _send_back(self, gradients: Vectors, message: Message) -> _UnderWay:
+        """`message` is the one that carried the vectors."""
+        codec = self._context.codecs.backward
+        return self._send(gradients, message.reversed(), codec, PhaseName.BACKWARD_EXCHANGE)
+
+    def _send(
+        self, vectors: Vectors, message: Message, codec: Codec | None, exchange: PhaseName
+    ) -> _UnderWay:
         context = self._context
-        return (
-            context.transport.start(vectors.arena, message, codec)
-            if context.routing.collectives.lookups
-            else None
-        )
+        if not context.routing.collectives.lookups:
+            return _UnderWay(vectors, None, exchange)
+        with phase(exchange):
+            return _UnderWay(vectors, context.transport.start(vectors.arena, message, codec), exchange)
 
     def _clipped(self, gradient: Tensor) -> Tensor:
         """As in fbgemm, it is each value of the output's gradient that is clipped, once it is scaled."""
@@ -233,14 +261,9 @@ class OutputExchange:
         """Holders only ever sum. The reader, which knows a bag's whole length, divides for a mean."""
         routed = self.received.routed
         lengths = routed.batch.lengths
-        if self._context.drops_bad_ids:
-            layers = torch.arange(self.received.asked.shaped.lanes.layers, device=lengths.device) * len(
-                routed.batch.ids
-            )
-            lengths = offsets_of(routed.part != BAD_ID)[layers.unsqueeze(1) + routed.offsets].diff().flatten()
-        return lengths.float().clamp(min=1).reciprocal_()
-
-
-def _wait(in_flight: InFlight | None) -> None:
-    if in_flight:
-        in_flight.wait()
+        with phase(PhaseName.ASSEMBLY):
+            if self._context.drops_bad_ids:
+                layers = torch.arange(self.received.asked.shaped.lanes.layers, device=lengths.device)
+                edges = layers.unsqueeze(1) * len(routed.batch.ids) + routed.offsets
+                lengths = offsets_of(routed.part != BAD_ID)[edges].diff().flatten()
+            return lengths.float().clamp(min=1).reciprocal_()

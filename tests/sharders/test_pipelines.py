@@ -30,6 +30,7 @@ from tests.support.pipelines import (
     Head,
     HostStream,
     assert_same_run,
+    averaging_optimizer,
     batches,
     dense_optimizer,
     installed_pipelines,
@@ -138,17 +139,10 @@ def test_every_installed_pipeline_is_tested_and_in_the_manual():
     assert [name for name in PIPELINES if f"`{name}`" not in manual] == []
 
 
-def average_gradients(group, optimizer, *_):
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = group.all_reduce(parameter.grad) / group.size
-
-
 def equals_a_plain_loop(group, name, use, kind):
     model = sharded_clicks(kind, group, layout([0, 1], Replicate()), use.with_ddp)
     twin = Clicks(kind)
-    optimizer = dense_optimizer(model)
-    if not use.with_ddp:
-        optimizer.register_step_pre_hook(partial(average_gradients, group))
+    optimizer = dense_optimizer(model) if use.with_ddp else averaging_optimizer(model, group)
     if not use.trains:
         # Until they are trained, dynamic tables give only zeros.
         model(*batches(group, [0]))[0].backward()
@@ -253,10 +247,8 @@ def looks_up_in_a_thread(group):
     lend_host_streams()
     model = sharded_clicks("sum", group).eval()
     pipeline = made("EvalPipelineCPUSparse", model, dense_optimizer(model), group.device, multi_thread=True)
-    given = iter(batches(group, STEPS))
-    pipeline.progress(given)
-    with pytest.raises(InputError, match="EvalPipelineCPUSparse, pass multi_thread=False"):
-        pipeline.progress(given)
+    with pytest.raises(InputError, match=r"EvalPipelineCPUSparse .* pass multi_thread=False"):
+        pipeline.progress(iter(batches(group, STEPS)))
 
 
 @needs("EvalPipelineCPUSparse")

@@ -75,9 +75,9 @@ class Batch(Pipelineable):
 
 
 def batches(group, steps):
-    """This rank's share of each global batch, or all of it if there is no group."""
-    samples = range(SAMPLES)[group.rank :: group.size] if group else range(SAMPLES)
-    return [Batch(raw_bags(step, samples, longest=3)) for step in steps]
+    """This rank's share of each global batch, or all of it if there is no group. Their sizes differ."""
+    share = slice(group.rank, None, group.size) if group else slice(None)
+    return [Batch(raw_bags(step, range(SAMPLES - step)[share], longest=3)) for step in steps]
 
 
 class Head(nn.Module):
@@ -119,6 +119,18 @@ def sharded_clicks(kind, group, fixed=None, with_ddp=True, **options):
 
 def dense_optimizer(model):
     return torch.optim.SGD(getattr(model, "module", model).top.parameters(), lr=0.02)
+
+
+def averaging_optimizer(model, group):
+    """For a model without DDP."""
+
+    def average(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = group.all_reduce(parameter.grad) / group.size
+
+    optimizer = dense_optimizer(model)
+    optimizer.register_step_pre_hook(average)
+    return optimizer
 
 
 def plain_loop(twin, steps, ahead_from=None, accumulated=1):

@@ -31,7 +31,6 @@ class IdStage(Awaitable):
         self._stage: CountsInFlight | IdsInFlight | None = stage
         self._result: Any = None
 
-    @never_compiled
     def _wait_impl(self) -> Any:
         stage = self._stage
         self._stage = None
@@ -53,10 +52,14 @@ class Output(BackwardSite, LazyAwaitable):
         self._grad_enabled = torch.is_grad_enabled()
 
     @never_compiled
-    def _wait_impl(self) -> Any:
+    def finish(self) -> None:
         if finish := self._finish:
             self._finish = None
             self._value = outside_inference_mode(lambda: self._finished(finish))
+
+    def _wait_impl(self) -> Any:
+        if self._finish is not None:
+            self.finish()
         return self._value
 
     def _finished(self, finish: Callable[[], Any]) -> Any:

@@ -10,11 +10,15 @@ from coshard.errors import InputError
 from coshard_torch.upstream.torch import is_in_autograd_function, is_in_backward_pass
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# torch shows this to a script that asks for one graph.
+_BETWEEN_GRAPHS = (
+    "Coshard's lookups run between graphs; pass fullgraph=False, or compile only the dense modules"
+)
 
 
 def never_compiled(function: Function) -> Function:
     """A lookup's sizes depend on its ids, so `torch.compile` runs it as it is, between two graphs."""
-    return cast(Function, torch.compiler.disable(function))
+    return cast(Function, torch.compiler.disable(function, reason=_BETWEEN_GRAPHS))
 
 
 def gives_rows(collection: nn.Module) -> bool:

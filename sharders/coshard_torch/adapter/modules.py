@@ -31,6 +31,7 @@ from coshard_torch.adapter.inputs import BatchReader, Expansion
 from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.adapter.parameters import TableModule
+from coshard_torch.adapter.pipelines import check_calling_pipeline
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
 from coshard_torch.adapter.variable_batches import expand_bags, expand_sequences
@@ -38,7 +39,7 @@ from coshard_torch.step.autograd import PendingOutput
 from coshard_torch.step.engine import Engine
 from coshard_torch.step.ids import CountsInFlight, ReceivedIds
 from coshard_torch.step.vectors import Training
-from coshard_torch.upstream.pipelines import pipeline_moves_output
+from coshard_torch.upstream.pipelines import pipeline_moves_output, pipelined_forward
 from coshard_torch.upstream.torch import without_torch_function
 from coshard_torch.upstream.torchrec import (
     KJTListSplitsAwaitable,
@@ -99,6 +100,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._need_indices = hasattr(module, "need_indices") and module.need_indices()
         self._record_ids: IdRecorder | None = None
         self._after_output: Callable[[], None] | None = None
+        self._checked_forward: object = None
         self._note_parameters()
         self._frozen_at_first = self._frozen()
 
@@ -174,6 +176,18 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def extra_repr(self) -> str:
         return str(self.module_sharding_plan).strip("\n")
 
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """A pipeline replaces `forward` with its own, which must not be compiled either."""
+        return self._call(arguments, named, waits=torch.compiler.is_compiling())
+
+    @never_compiled
+    def _call(self, arguments: tuple[Any, ...], named: dict[str, Any], waits: bool) -> Any:
+        output = super().__call__(*arguments, **named)
+        if waits and isinstance(output, Output):
+            # A later wait would break the graph again, and within a loop leave its whole function uncompiled.
+            output.finish()
+        return output
+
     @never_compiled
     def forward(self, *arguments: Any, **named: Any) -> Any:
         with self.engine.threads.lock:
@@ -182,15 +196,12 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def create_context(self) -> Context:
         return Context()
 
-    @never_compiled
     def input_dist(self, ctx: Context, features: Any) -> Any:
+        if (forward := pipelined_forward(self)) is not self._checked_forward:
+            check_calling_pipeline(self.engine.group.size)
+            self._checked_forward = forward
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
-
-    @never_compiled
-    def compute_and_output_dist(self, ctx: Context, dist_input: Any) -> Any:
-        """Pipelines call this in place of `forward`."""
-        return super().compute_and_output_dist(ctx, dist_input)
 
     def compute(self, ctx: Context, dist_input: Any) -> PendingOutput:
         return outside_inference_mode(lambda: self._look_up(dist_input[0]))

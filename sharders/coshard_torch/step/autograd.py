@@ -7,7 +7,7 @@ backward   (updates) ◀─ _Sent ◀─ ... dense model ... ◀─ _Received �
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from coshard_torch.step.ids import ReceivedIds
 from coshard_torch.step.streams import current_stream, hand_over, on_stream
 from coshard_torch.step.vectors import OutputExchange, Training
 from coshard_torch.upstream.torch import graph_is_retained
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# Compiled autograd would trace the backward stages, whose sizes depend on the ids.
+_between_graphs: Callable[[Function], Function] = torch.compiler.disable(
+    reason="Coshard updates tables between graphs; pass fullgraph=False"
+)
 
 
 class PendingOutput:
@@ -93,6 +99,7 @@ class _Sent(torch.autograd.Function):
         return anchor.new_empty(0)
 
     @staticmethod
+    @_between_graphs
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         return None, *_step_of(ctx).finish_backward()
 
@@ -105,6 +112,7 @@ class _Received(torch.autograd.Function):
         return step.finish_forward().detach()
 
     @staticmethod
+    @_between_graphs
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
         _step_of(ctx).start_backward(gradients[0].detach())
         return None, gradients[0].new_empty(0)

@@ -29,8 +29,7 @@ class Threads:
             if self._caller and self._caller.is_alive():
                 raise InputError(
                     f"the thread {current.name!r} looked ids up, and so does {self._caller.name!r}; on "
-                    "several ranks their messages would be mixed, so call the model from one thread "
-                    "(for EvalPipelineCPUSparse, pass multi_thread=False)"
+                    "several ranks their messages would be mixed, so call the model from one thread"
                 )
             self._caller = current
 

@@ -1,11 +1,13 @@
 """What TorchRec's pipelines expect of a sharded module and its output, beyond the public interface."""
 
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchrec.distributed.comm_ops import Request
+from torchrec.distributed.train_pipeline import TrainPipeline
 from torchrec.distributed.types import ShardingType
 
 
@@ -25,6 +27,27 @@ class BackwardSite:
         return [SimpleNamespace(_tensor_awaitable=request)] * len(self._sharding_types)
 
 
+def pipelined_forward(module: torch.nn.Module) -> object:
+    """What a pipeline has put in the place of the module's `forward`, if anything."""
+    return vars(module).get("forward")
+
+
+def calling_pipeline() -> Any:
+    """The pipeline whose method is running, or None. A module is not told which has taken it over."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), TrainPipeline):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def compiles_backward_whole(pipeline: Any) -> bool:
+    return bool(getattr(pipeline, "compiled_autograd_options", {}).get("fullgraph"))
+
+
+def looks_up_in_thread(pipeline: Any) -> bool:
+    return getattr(pipeline, "_sparse_executor", None) is not None
+
+
 def pipeline_moves_output(module: torch.nn.Module) -> bool:
     """Whether `EvalPipelineCPUSparse` has taken the module over, which calls `to` on whatever it gives."""
-    return type(module.forward).__name__ == "CPUEmbeddingPipelinedForward"
+    return type(pipelined_forward(module)).__name__ == "CPUEmbeddingPipelinedForward"

@@ -17,7 +17,13 @@ from torchrec.streamable import Multistreamable
 
 from coshard.errors import InputError
 from coshard.schedule.wire import Signal
-from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, outside_inference_mode
+from coshard_torch.adapter.awaitables import (
+    IdStage,
+    MovableSequences,
+    Output,
+    SequenceOutput,
+    outside_inference_mode,
+)
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
@@ -25,6 +31,7 @@ from coshard_torch.adapter.inputs import BatchReader, Expansion
 from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.adapter.parameters import TableModule
+from coshard_torch.adapter.pipelines import check_calling_pipeline
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
 from coshard_torch.adapter.variable_batches import expand_bags, expand_sequences
@@ -32,6 +39,7 @@ from coshard_torch.step.autograd import PendingOutput
 from coshard_torch.step.engine import Engine
 from coshard_torch.step.ids import CountsInFlight, ReceivedIds
 from coshard_torch.step.vectors import Training
+from coshard_torch.upstream.pipelines import pipeline_moves_output, pipelined_forward
 from coshard_torch.upstream.torch import without_torch_function
 from coshard_torch.upstream.torchrec import (
     KJTListSplitsAwaitable,
@@ -92,6 +100,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._need_indices = hasattr(module, "need_indices") and module.need_indices()
         self._record_ids: IdRecorder | None = None
         self._after_output: Callable[[], None] | None = None
+        self._checked_forward: object = None
         self._note_parameters()
         self._frozen_at_first = self._frozen()
 
@@ -167,6 +176,18 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     def extra_repr(self) -> str:
         return str(self.module_sharding_plan).strip("\n")
 
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """A pipeline replaces `forward` with its own, which must not be compiled either."""
+        return self._call(arguments, named, waits=torch.compiler.is_compiling())
+
+    @never_compiled
+    def _call(self, arguments: tuple[Any, ...], named: dict[str, Any], waits: bool) -> Any:
+        output = super().__call__(*arguments, **named)
+        if waits and isinstance(output, Output):
+            # A later wait would break the graph again, and within a loop leave its whole function uncompiled.
+            output.finish()
+        return output
+
     @never_compiled
     def forward(self, *arguments: Any, **named: Any) -> Any:
         with self.engine.threads.lock:
@@ -176,6 +197,9 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
+        if (forward := pipelined_forward(self)) is not self._checked_forward:
+            check_calling_pipeline(self.engine.group.size)
+            self._checked_forward = forward
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
 
@@ -249,7 +273,7 @@ class ShardedBags(ShardedCollection):
                 keys=self.output_keys, length_per_key=self._dims, values=values.to(self.output_dtype)
             )
 
-        return Output(keyed)
+        return Output(keyed, output.hooked)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self.configs
@@ -280,9 +304,10 @@ class ShardedSequences(ShardedCollection):
             if ctx.expansion:
                 rows = zip(found, ctx.expansion.row_of_feature, strict=True)
                 found = [expand_sequences(each, ctx.expansion.bags[row]) for each, row in rows]
-            return dict(zip(self.output_keys, found, strict=True))
+            kind = MovableSequences if pipeline_moves_output(self) else dict
+            return kind(zip(self.output_keys, found, strict=True))
 
-        return SequenceOutput(by_feature)
+        return SequenceOutput(by_feature, output.hooked)
 
     def embedding_configs(self) -> list[Any]:
         return self.configs

@@ -1,58 +1,41 @@
-"""The tables' optimizer, as `DistributedModelParallel.fused_optimizer` shows it."""
+"""The tables' optimizers: the one that `fused_optimizer` shows, and the one that each weight carries."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torchrec.optim.fused import FusedOptimizer
+from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
 
 from coshard.errors import InputError
+from coshard_torch.adapter.live_state import LiveTensor, OfOwnTables, live_states
 from coshard_torch.adapter.state_dicts import StateDicts
-from coshard_torch.tables.optimizer import OptimizerSpec
+from coshard_torch.tables.progress import Progress
 
 
-@dataclass(frozen=True)
-class LiveState:
-    """`CombinedOptimizer` bypasses an optimizer's own `state_dict`, but calls that of a state's value."""
-
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], object]
-
-
-class TablesOptimizer(FusedOptimizer):
+class _InBackward(FusedOptimizer):
     """Tables are updated during backward, so this only carries learning rates and state.
 
-    There is a parameter group for each distinct optimizer. Its `lr` is read at every update.
+    `numbers` has the table that each parameter stands for.
     """
 
-    def __init__(self, state_dicts: StateDicts, prefix: str) -> None:
-        self._state_dicts = state_dicts
+    def __init__(
+        self,
+        state_dicts: StateDicts,
+        params: Mapping[str, Tensor],
+        numbers: Mapping[Tensor, int],
+        groups: list[Any],
+    ) -> None:
         store = state_dicts.table_store
         self._progress = store.progress
-        self.specs: dict[Tensor, OptimizerSpec] = {}
-        params = {}
-        state = {}
-        for number, (table, spec) in enumerate(zip(store.tables, store.optimizers, strict=True)):
-            if spec.external:
-                continue
-            # Only a key: a table's real parts change when the model is resharded.
-            handle = params[f"{prefix}.{table.name}.weight"] = torch.empty(0)
-            self.specs[handle] = spec
-            state[handle] = {
-                f"{table.name}.{each.name}": self._tensor(number, kind)
-                for kind, each in enumerate(spec.states, start=1)
-            }
-            if spec.has_momenta:
-                state[handle][f"{table.name}.step"] = self._step_count(number)
-            self._progress.groups[spec]["params"].append(handle)
-        super().__init__(
-            params, state, [group for group in self._progress.groups.values() if group["params"]]
-        )
+        self._numbers = list(numbers.values())
+        self.specs = {parameter: store.optimizers[number] for parameter, number in numbers.items()}
+        state = {parameter: live_states(state_dicts, number) for parameter, number in numbers.items()}
+        super().__init__(params, state, groups)
+        self.params = OfOwnTables(params, {key: numbers[each] for key, each in params.items()}, state_dicts)
+        self.state = OfOwnTables(state, numbers, state_dicts)
 
     def step(self, closure: Any = None) -> None:
         """The update was made during backward."""
@@ -61,7 +44,7 @@ class TablesOptimizer(FusedOptimizer):
         """No gradient is kept."""
 
     def set_optimizer_step(self, step: int) -> None:
-        self._progress.steps.fill(step)
+        self._progress.steps[self._numbers] = step
 
     def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
         if unknown := sorted(set(params_dict) - {"lr"}):
@@ -69,11 +52,77 @@ class TablesOptimizer(FusedOptimizer):
         for group in self.param_groups:
             group.update(params_dict)
 
-    def _tensor(self, table: int, kind: int) -> LiveState:
-        return LiveState(
-            partial(self._state_dicts.read, table, kind), partial(self._state_dicts.write, table, kind)
-        )
 
-    def _step_count(self, table: int) -> LiveState:
-        count = torch.from_numpy(self._progress.steps[table : table + 1]).view(())
-        return LiveState(lambda: count, lambda value: count.fill_(int(value)))
+class TablesOptimizer(_InBackward):
+    """There is a parameter group for each distinct optimizer. Its `lr` is read at every update."""
+
+    def __init__(self, state_dicts: StateDicts, prefix: str) -> None:
+        store = state_dicts.table_store
+        params: dict[str, Tensor] = {}
+        numbers: dict[Tensor, int] = {}
+        for number, (table, spec) in enumerate(zip(store.tables, store.optimizers, strict=True)):
+            if not spec.external:
+                weights = params[f"{prefix}.{table.name}.weight"] = LiveTensor.of(state_dicts, number, kind=0)
+                numbers[weights] = number
+                store.progress.groups[spec]["params"].append(weights)
+        groups = [group for group in store.progress.groups.values() if group["params"]]
+        super().__init__(state_dicts, params, numbers, groups)
+
+
+class OwnOptimizer(_InBackward):
+    """Of one table. As in TorchRec its key is empty, so a `CombinedOptimizer` can give it the weight's."""
+
+    def __init__(self, state_dicts: StateDicts, number: int, weight: Tensor) -> None:
+        self._group = _OwnGroup(state_dicts.table_store.progress, number, weight)
+        self._number = number
+        super().__init__(state_dicts, {"": weight}, {weight: number}, [self._group])
+
+    @property
+    def has_own_rate(self) -> bool:
+        return self._group.has_own_rate
+
+    @property
+    def rate_in_use(self) -> float:
+        return self._progress.rate_of(self._number)
+
+    def step(self, closure: Any = None) -> None:
+        """As under stock sharders, this puts its rate back in use."""
+        if self.has_own_rate:
+            self._progress.give_own_rate(self._number, self._group["lr"])
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self.step()
+
+    def yield_to_shared_rate(self, forgets_own: bool) -> None:
+        self._progress.end_own_rate(self._number)
+        if forgets_own:
+            self._group.has_own_rate = False
+
+    def __reduce__(self) -> Any:
+        """A pickled weight is only values, and must not take the whole collection with it."""
+        return EmptyFusedOptimizer, ()
+
+
+class _OwnGroup(UserDict[str, Any]):
+    """It shows the rate that the table shares with others, until it is given one."""
+
+    def __init__(self, progress: Progress, number: int, weight: Tensor) -> None:
+        super().__init__()
+        self.data = {"params": [weight], "lr": None}
+        self.has_own_rate = False
+        self._progress = progress
+        self._number = number
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "lr" and not self.has_own_rate:
+            return self._progress.rate_of(self._number)
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.data[key] = value
+        if key == "lr":
+            self.has_own_rate = True
+            self._progress.give_own_rate(self._number, value)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

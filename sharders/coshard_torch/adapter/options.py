@@ -79,7 +79,8 @@ def needs_whole_rows(options: Mapping[str, Any]) -> bool:
     return TRAITS[planned_optimizer(options)].needs_whole_rows
 
 
-def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:
+def optimizer_spec(options: Mapping[str, Any], frozen: bool, accumulator: float = 0.0) -> OptimizerSpec:
+    """`accumulator` is where Adagrad starts, unless the options say."""
     if (name := _OPTIMIZERS.get(_optimizer_name(options))) is None:
         raise InputError(f"the optimizer {_optimizer_name(options)} is not supported; use {_supported()}")
     left = {key: value for key, value in options.items() if key not in ("optimizer", *_WITHOUT_EFFECT)}
@@ -102,7 +103,9 @@ def optimizer_spec(options: Mapping[str, Any], frozen: bool) -> OptimizerSpec:
         betas=(float(betas[0]), float(betas[1])),
         weight_decay=float(decay),
         decoupled_decay=is_adam or mode != "L2",
-        initial_accumulator=float(left.pop("initial_accumulator_value", 0.0)) if "adagrad" in name else 0.0,
+        initial_accumulator=float(left.pop("initial_accumulator_value", accumulator))
+        if "adagrad" in name
+        else 0.0,
         max_gradient=float(limit) if clips else math.inf,
         frozen=frozen,
         stochastic_rounding=bool(left.pop("stochastic_rounding", True)),

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrec.optim.fused import EmptyFusedOptimizer
 
 from coshard.errors import InputError
 from coshard_torch.adapter.aliases import Aliases
+from coshard_torch.adapter.optimizer import OwnOptimizer
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.unsharded import is_whole_in
 from coshard_torch.adapter.watching import Untouched, watch
@@ -51,7 +51,7 @@ class TableModule(nn.Module):
         if parts:
             self.id_map = _MapNames([*parts, "clock"], self._store.transport.device)
         if not self._store.optimizers[number].external:
-            mark_as_fused(self.weight, EmptyFusedOptimizer())
+            mark_as_fused(self.weight, OwnOptimizer(state_dicts, number, self.weight))
         self.follow()
 
     def follow(self) -> None:

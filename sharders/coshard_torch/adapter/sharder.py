@@ -37,6 +37,7 @@ from coshard_torch.kernels.choice import KernelName
 from coshard_torch.step.context import AllReduce, Settings
 from coshard_torch.tables.optimizer import OptimizerSpec
 from coshard_torch.transport.codecs import Codecs
+from coshard_torch.upstream.fbgemm import first_accumulator
 from coshard_torch.upstream.torch import declared_optimizers, mend_device_of_shards
 from coshard_torch.upstream.torchrec import BaseEmbeddingSharder, let_trackers_see
 
@@ -203,6 +204,7 @@ class CollectionSharder(BaseEmbeddingSharder):
         if not isinstance(plan, CollectionPlan):
             stock = {t.name: table_plan_of(plan[t.name], t.shape, world_size) for t in tables}
             plan = CollectionPlan(stock, world_size, get_local_size(world_size))
+        accumulator = first_accumulator()
         optimizers = []
         output_types = set()
         for name, weight in weights.items():
@@ -213,7 +215,7 @@ class CollectionSharder(BaseEmbeddingSharder):
                 if plan[name].compute_kernel == "dense" and not is_declared:
                     optimizers.append(OptimizerSpec(frozen=not weight.requires_grad, external=True))
                 else:
-                    optimizers.append(optimizer_spec(options, frozen=not weight.requires_grad))
+                    optimizers.append(optimizer_spec(options, not weight.requires_grad, accumulator))
                 output_types.add(output_dtype(options))
             except InputError as error:
                 raise InputError(f"table {name!r}: {error}") from None

@@ -6,18 +6,29 @@ import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from coshard.errors import InputError
+from coshard.schedule.transfers import Block
 from coshard_torch.adapter.aliases import Aliases
 from coshard_torch.adapter.copies import Copies
 from coshard_torch.adapter.dtensors import as_dtensor, from_dtensor
 from coshard_torch.adapter.loans import Loans
 from coshard_torch.state.mover import Mover
-from coshard_torch.state.sharded_tensors import as_per_row, from_state_value, is_viewable, to_state_value
+from coshard_torch.state.sharded_tensors import (
+    as_per_row,
+    from_state_value,
+    is_viewable,
+    is_whole_everywhere,
+    shard_metadata,
+    to_state_value,
+    viewable_blocks,
+)
 from coshard_torch.state.spread import Spread
 from coshard_torch.step.ids import ReceivedIds
 from coshard_torch.tables.table_store import TableStore
+from coshard_torch.upstream.torch import Shard, ShardedTensor, ShardMetadata
 
 _STEPS_UNTIL_COLLECTING = 3
 _STEPS_UNTIL_WARNING = 20
@@ -44,20 +55,36 @@ class StateDicts:
         spread = self.table_store.tensors[table][kind]
         if self._is_for_checkpoint:
             return spread
-        self.table_store.open_for_writing(table)
-        if self.table_store.optimizers[table].external:
-            return spread.local[0]
-        if is_viewable(spread):
-            has_copies = self.copies.has_unlisted_copies(spread) and spread.device.type != "meta"
-            shown = self.copies.lend(table, kind) if has_copies else self._views[table].of(spread)
-            value = to_state_value(shown, self._group)
-            return value if self._device_mesh is None else as_dtensor(value, self._device_mesh)
-        if self._device_mesh is not None:
+        if self._device_mesh is None or self.table_store.optimizers[table].external:
+            return self._value(table, kind)
+        if not is_viewable(spread):
             raise InputError(
                 f"table {self._name(table)!r} is dealt row by row, which a DTensor of shards cannot show; "
                 "leave output_dtensor off, or use save_checkpoint"
             )
-        return self.loans.lend(table, kind)
+        return as_dtensor(self._value(table, kind), self._device_mesh)
+
+    def describe(self, table: int, kind: int) -> tuple[list[ShardMetadata], tuple[int, ...]]:
+        """Its shards and its shape. A tensor that every rank holds whole is one shard, on this rank."""
+        spread = self.table_store.tensors[table][kind]
+        if is_whole_everywhere(spread, self._group):
+            spread = replace(spread, blocks=[Block(spread.blocks[0].ranges, (self._group.rank,))])
+        elif not is_viewable(spread):
+            spread = replace(spread, blocks=viewable_blocks(spread), local={})
+        return shard_metadata(spread, self._group), spread.flat_shape
+
+    def local_shards(self, table: int, kind: int) -> list[Shard]:
+        value = self._value(table, kind)
+        if isinstance(value, ShardedTensor):
+            return value.local_shards()
+        (whole,), _ = self.describe(table, kind)
+        return [Shard(value, whole)]
+
+    def has_local_shards(self, table: int) -> bool:
+        """Every rank has to ask for the shards of a table that is lent, so each counts as having some."""
+        spread = self.table_store.weights(table)
+        is_first_holder = any(spread.blocks[index].holders[0] == self._group.rank for index in spread.local)
+        return is_first_holder or is_whole_everywhere(spread, self._group) or not is_viewable(spread)
 
     def write(self, table: int, kind: int, value: Any) -> None:
         """Takes a whole tensor, a `ShardedTensor` under any layout, or a `DTensor` under this one."""
@@ -117,6 +144,17 @@ class StateDicts:
         yield
         self.loans.refresh_all()
         self.copies.after_change()
+
+    def _value(self, table: int, kind: int) -> Any:
+        spread = self.table_store.tensors[table][kind]
+        self.table_store.open_for_writing(table)
+        if self.table_store.optimizers[table].external:
+            return spread.local[0]
+        if not is_viewable(spread):
+            return self.loans.lend(table, kind)
+        has_copies = self.copies.has_unlisted_copies(spread) and spread.device.type != "meta"
+        shown = self.copies.lend(table, kind) if has_copies else self._views[table].of(spread)
+        return to_state_value(shown, self._group)
 
     def _as_spread(self, value: Any, target: Spread) -> Spread:
         source = from_state_value(from_dtensor(value, target, self._group), self._group)

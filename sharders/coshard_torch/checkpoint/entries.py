@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from coshard_torch.adapter.optimizer import LiveState
+from coshard_torch.adapter.live_state import LiveState, LiveTensor
 from coshard_torch.checkpoint.id_maps import tables_of_maps
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
@@ -56,7 +56,7 @@ def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterat
     if (kernel := stock_kernel_of(state.optimizer)) and "adam" in state.kind:
         live["step"] = LiveState(kernel.iter[0].clone, partial(_set_count, kernel))
     for name, value in (not_yet_made | live).items():
-        if isinstance(value, LiveState):
+        if isinstance(value, LiveState | LiveTensor):
             entry = Entry(value.state_dict(), table, value.load_state_dict, state)
         else:
             is_column = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from math import isclose
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,8 +60,9 @@ class RateRecord(Model):
     """A group's learning rate, and the one that its run began with.
 
     `first_from` says how that is known: from a scheduler's `initial_lr`, from the script, or as a guess from
-    the optimizer's default. `momentum` is there if a scheduler cycles it. `in_kernel` is the rate of a stock
-    sharder's kernel, if that lags: it takes a new one only at its optimizer's `step` or `zero_grad`.
+    the optimizer's default. `momentum` is there if a scheduler cycles it. `in_kernel` is the rate that a
+    table is trained at, if that is another. It may be the table's `own`, from the optimizer that its weight
+    carries. A stock sharder's kernel also lags, until an optimizer's `step` or `zero_grad`.
     """
 
     lr: float
@@ -68,6 +70,20 @@ class RateRecord(Model):
     first_from: Literal["scheduler", "script", "default"] = "script"
     momentum: float | None = None
     in_kernel: float | None = None
+    own: RateRecord | None = None
+
+    @property
+    def in_use(self) -> float:
+        return self.lr if self.in_kernel is None else self.in_kernel
+
+    @property
+    def uses_own(self) -> bool:
+        return self.own is not None and is_same_rate(self.in_use, self.own.lr)
+
+
+def is_same_rate(first: float, second: float) -> bool:
+    """Stock sharders keep rates in fp32."""
+    return isclose(first, second, rel_tol=1e-6)
 
 
 class OptimizerRecord(Model):

@@ -16,6 +16,7 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
 from coshard.errors import InputError
+from coshard_torch.adapter.live_state import OfOwnTables
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.checkpoint.keys import MODEL
 from coshard_torch.checkpoint.model_parts import LiveTable, fused_optimizers, parameter_names
@@ -32,7 +33,8 @@ class ParameterState:
     """One optimizer's state for one parameter. A second optimizer's has "#2" added to its `name`, and so on.
 
     `grouping` is the optimizer whose group `group_number` has the parameter's learning rate. That is
-    `optimizer`, or a wrapper that hands its rates down. `table` is the parameter's name as a table.
+    `optimizer`, or a wrapper that hands its rates down. `table` is the parameter's name as a table, and
+    `own_optimizer` the one that a fused table's weight carries.
     """
 
     name: str
@@ -42,10 +44,11 @@ class ParameterState:
     group_number: int = -1
     table: str | None = None
     declared_lr: float | None = None
+    own_optimizer: Any = None
 
     @property
     def live(self) -> dict[str, Any]:
-        return dict(self.optimizer.state.get(self.parameter, {}))
+        return dict(_of_all_tables(self.optimizer.state).get(self.parameter, {}))
 
     @property
     def group(self) -> dict[str, Any]:
@@ -118,6 +121,7 @@ def parameter_states(
 ) -> list[ParameterState]:
     """Those of the model's fused optimizers, of optimizers applied in backward, and of `optimizers`."""
     names = parameter_names(model)
+    by_name = {name: parameter for parameter, name in names.items()}
     in_backward = [each for parameter in names for each in optimizers_in_backward(parameter)]
     others = [*(each for each in in_backward if not isinstance(each, FusedOptimizer)), *optimizers]
     stock_rates: dict[Any, float] = {}
@@ -142,9 +146,20 @@ def parameter_states(
                     name=f"{name}#{uses[name]}" if uses[name] > 1 else name,
                     table=table.name if table else None,
                     declared_lr=stock_rates.get(state.optimizer, _declared_lr(state)),
+                    own_optimizer=_carried_by(by_name.get(name)),
                 )
             )
     return found
+
+
+def _of_all_tables(entries: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    return entries.data if isinstance(entries, OfOwnTables) else entries
+
+
+def _carried_by(weight: Tensor | None) -> Any:
+    """Under stock sharders, a rank that has no shard of the table is given an optimizer without groups."""
+    applied = optimizers_in_backward(weight) if weight is not None else []
+    return next((each for each in applied if isinstance(each, FusedOptimizer) and each.param_groups), None)
 
 
 def _is_fused_elsewhere(state: ParameterState) -> bool:
@@ -178,7 +193,10 @@ def _states_of(optimizer: Any, prefix: str, names: Mapping[Any, str]) -> Iterato
         return
     is_keyed = isinstance(optimizer, KeyedOptimizer)
     if is_keyed:
-        names = {parameter: f"{prefix}{key}".removesuffix(".") for key, parameter in optimizer.params.items()}
+        names = {
+            parameter: f"{prefix}{key}".removesuffix(".")
+            for key, parameter in _of_all_tables(optimizer.params).items()
+        }
     grouped = [
         (number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]
     ]

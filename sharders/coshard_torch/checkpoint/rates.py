@@ -8,55 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import isclose
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from coshard.errors import InputError
-from coshard_torch.checkpoint.manifest import OptimizerRecord, RateRecord
+from coshard_torch.adapter.optimizer import OwnOptimizer
+from coshard_torch.checkpoint.manifest import OptimizerRecord, RateRecord, is_same_rate
 from coshard_torch.checkpoint.optimizers import ParameterState
+from coshard_torch.checkpoint.rate_records import has_own_rate, of_own_optimizer, own_record, rate_record
 from coshard_torch.upstream.torch import schedulers_in
 from coshard_torch.upstream.torchrec import stock_kernel_of
-
-# For each optimizer that a save or a load has met: the first rate of each group, and whether it is a guess.
-_first_rates: WeakKeyDictionary[Any, dict[int, tuple[float, bool]]] = WeakKeyDictionary()
-# Stock sharders keep rates in fp32.
-_TOLERANCE = 1e-6
-
-
-def note_first_rates(states: Iterable[ParameterState]) -> None:
-    """For a load, even one that finds nothing. It comes before training, so the rates are the script's."""
-    for state in filter(_has_rate, states):
-        known = _first_rates.setdefault(state.grouping, {})
-        known.setdefault(state.group_number, (float(state.group["lr"]), False))
-
-
-def rate_record(state: ParameterState) -> RateRecord | None:
-    if not _has_rate(state):
-        return None
-    group = state.group
-    lr = float(group["lr"])
-    momentum = None
-    if "max_momentum" in group:
-        momentum = group["betas"][0] if "betas" in group else group["momentum"]
-    kernel = stock_kernel_of(state.optimizer)
-    in_kernel = kernel.get_learning_rate() if kernel and not _same(kernel.get_learning_rate(), lr) else None
-    if "initial_lr" in group:
-        first_lr = float(group["initial_lr"])
-        return RateRecord(
-            lr=lr, first_lr=first_lr, first_from="scheduler", momentum=momentum, in_kernel=in_kernel
-        )
-    # A group may have been given a rate of its own, and torch keeps no trace of that.
-    is_guess = len(state.grouping.param_groups) > 1 and not state.is_fused
-    declared = lr if state.declared_lr is None else state.declared_lr
-    known = _first_rates.setdefault(state.grouping, {})
-    first_lr, is_guess = known.setdefault(state.group_number, (declared, is_guess and declared != lr))
-    return RateRecord(
-        lr=lr, first_lr=first_lr, first_from="default" if is_guess else "script", in_kernel=in_kernel
-    )
 
 
 @dataclass(frozen=True)
@@ -68,22 +31,52 @@ class _Group:
     saved: dict[str, RateRecord]
 
     def goes_on_from(self, saved: RateRecord) -> bool:
-        return _same(self.live.first_lr, saved.first_lr)
+        return is_same_rate(self.live.first_lr, saved.first_lr)
 
     def is_in_doubt(self) -> bool:
         """It has a rate of its own that is not the saved one, and what it began with was never seen."""
         return any(
             saved.first_from == "default"
-            and _same(saved.first_lr, self.state.declared_lr or 0.0)
+            and is_same_rate(saved.first_lr, self.state.declared_lr or 0.0)
             and not self.goes_on_from(saved)
-            and not _same(saved.lr, self.live.lr)
+            and not is_same_rate(saved.lr, self.live.lr)
             for saved in self.saved.values()
         )
 
     def was_changed_by_run(self) -> bool:
         return any(
-            self.goes_on_from(each) and not _same(each.lr, each.first_lr) for each in self.saved.values()
+            self.goes_on_from(each) and not is_same_rate(each.lr, each.first_lr)
+            for each in self.saved.values()
         )
+
+
+@dataclass(frozen=True)
+class _OwnRate:
+    """What the optimizer that a table's weight carries is to have. With no `rate`, it is as if never used."""
+
+    state: ParameterState
+    rate: RateRecord | None
+    is_in_use: bool
+
+    @classmethod
+    def decided(cls, state: ParameterState, live: RateRecord, saved: RateRecord) -> _OwnRate:
+        began_with = saved.own.first_lr if saved.own else state.declared_lr or 0.0
+        is_newly_scheduled = saved.own is None and live.own and live.own.first_from == "scheduler"
+        goes_on = is_same_rate(own_record(state).first_lr, began_with) and not is_newly_scheduled
+        wanted = saved if goes_on else live
+        return cls(state, wanted.own, wanted.uses_own)
+
+    def apply(self) -> None:
+        """It follows the groups' rates, since a change of those ends a table's own."""
+        own = of_own_optimizer(self.state)
+        if self.rate:
+            _set_group(own.group, self.rate)
+        elif has_own_rate(self.state):
+            own.group["lr"] = own.declared_lr
+        if self.is_in_use:
+            own.optimizer.step()
+        elif isinstance(own.optimizer, OwnOptimizer):
+            own.optimizer.yield_to_shared_rate(forgets_own=self.rate is None)
 
 
 class RateChanges:
@@ -93,9 +86,14 @@ class RateChanges:
         self, states: Sequence[ParameterState], records: Mapping[str, OptimizerRecord], is_scheduled: bool
     ) -> None:
         by_optimizer: dict[Any, dict[int, _Group]] = {}
+        self._own_rates: list[_OwnRate] = []
         for state in states:
             saved = records[state.name].rate if state.name in records else None
             if saved and (live := rate_record(state)):
+                if state.own_optimizer:
+                    self._own_rates.append(_OwnRate.decided(state, live, saved))
+                elif saved.own and saved.uses_own and not state.is_fused:
+                    saved = saved.own
                 groups = by_optimizer.setdefault(state.grouping, {})
                 groups.setdefault(state.group_number, _Group(state, live, {})).saved[state.name] = saved
         self._changes: list[tuple[ParameterState, RateRecord]] = []
@@ -106,6 +104,8 @@ class RateChanges:
         """It follows the loading of `stateful`, whose schedulers were given their old base rates."""
         for state, saved in self._changes:
             _set_rate(state, saved)
+        for own_rate in self._own_rates:
+            own_rate.apply()
         for owner in (each for each in stateful if isinstance(each, LRScheduler)):
             for scheduler in schedulers_in(owner):
                 if hasattr(scheduler, "base_lrs"):
@@ -127,7 +127,14 @@ class RateChanges:
                 for name, saved in group.saved.items()
             }
             (first, rate), *others = wanted.items()
-            if other := next((name for name, each in others if not _same(each.lr, rate.lr)), None):
+            shares_a_kernel = stock_kernel_of(group.state.optimizer) is not None
+            differing = (
+                name
+                for name, each in others
+                if not is_same_rate(each.lr, rate.lr)
+                or (shares_a_kernel and not is_same_rate(each.in_use, rate.in_use))
+            )
+            if other := next(differing, None):
                 raise InputError(
                     f"{first} and {other} had come to different learning rates, and now share one; give them "
                     "different rates to begin with, and set the saved ones after loading"
@@ -135,16 +142,13 @@ class RateChanges:
             self._changes.append((group.state, rate))
 
 
-def _has_rate(state: ParameterState) -> bool:
-    return state.group.get("lr") is not None
-
-
-def _same(first: float, second: float) -> bool:
-    return isclose(first, second, rel_tol=_TOLERANCE)
-
-
 def _set_rate(state: ParameterState, saved: RateRecord) -> None:
-    group = state.group
+    _set_group(state.group, saved)
+    if kernel := stock_kernel_of(state.optimizer):
+        kernel.set_learning_rate(saved.in_use)
+
+
+def _set_group(group: dict[str, Any], saved: RateRecord) -> None:
     if isinstance(group["lr"], Tensor):
         group["lr"].fill_(saved.lr)
     else:
@@ -156,5 +160,3 @@ def _set_rate(state: ParameterState, saved: RateRecord) -> None:
         group["betas"] = (saved.momentum, *group["betas"][1:])
     elif saved.momentum is not None:
         group["momentum"] = saved.momentum
-    if kernel := stock_kernel_of(state.optimizer):
-        kernel.set_learning_rate(saved.lr if saved.in_kernel is None else saved.in_kernel)

@@ -12,7 +12,7 @@ from coshard_torch.checkpoint.job import Job
 from coshard_torch.checkpoint.keys import table_of_state
 from coshard_torch.checkpoint.manifest import OptimizerRecord, TableRecord, TensorRecord
 from coshard_torch.checkpoint.model_parts import LiveTable
-from coshard_torch.checkpoint.rates import rate_record
+from coshard_torch.checkpoint.rate_records import rate_record
 from coshard_torch.checkpoint.spreads import type_name
 from coshard_torch.comm.agreement import gather_differences
 from coshard_torch.state.spread import Spread

@@ -28,7 +28,8 @@ from coshard_torch.checkpoint.loading import Loading, not_yet_made
 from coshard_torch.checkpoint.optimizer_kinds import check_optimizers
 from coshard_torch.checkpoint.optimizers import ParameterState, nested
 from coshard_torch.checkpoint.output_order import keep_orders
-from coshard_torch.checkpoint.rates import RateChanges, note_first_rates
+from coshard_torch.checkpoint.rate_records import note_first_rates
+from coshard_torch.checkpoint.rates import RateChanges
 from coshard_torch.checkpoint.saved import Saved
 from coshard_torch.checkpoint.script_state import SavedState
 from coshard_torch.checkpoint.skipping import keys_to_skip

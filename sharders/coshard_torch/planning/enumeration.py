@@ -28,7 +28,13 @@ from coshard.workload.stated import StatedOption
 from coshard.workload.table import Table
 from coshard_torch.adapter.tables import table_of
 from coshard_torch.planning.collections import Collection, TableKey, optimizer_of
-from coshard_torch.planning.constraints import PLAIN_KERNELS, Offer, asked_for, has_plain_sharder
+from coshard_torch.planning.constraints import (
+    COLUMN_SPLITS,
+    PLAIN_KERNELS,
+    Offer,
+    asked_for,
+    has_plain_sharder,
+)
 from coshard_torch.planning.kernel_options import kernel_options_of
 from coshard_torch.planning.machines import placement_of, stock_topology
 from coshard_torch.planning.offers import offer_of, with_whole_rows
@@ -95,6 +101,19 @@ class Enumeration:
         table = self.tables[key]
         self.tables[key] = table.model_copy(update={"options": tuple(table.options[n] for n in numbers)})
         self.options[key] = [self.options[key][n] for n in numbers]
+
+    def drop_single_bands(self, key: TableKey) -> None:
+        """TorchRec lists a narrow table as one band of columns too, which is its table-wise option again."""
+        options = self.tables[key].options
+        whole = [(each.compute_kernel, each.shards) for each in options if each.sharding_type == "table_wise"]
+        self.keep(
+            key,
+            [
+                number
+                for number, each in enumerate(options)
+                if each.sharding_type not in COLUMN_SPLITS or (each.compute_kernel, each.shards) not in whole
+            ],
+        )
 
     def prefer_whole_rows(self, keys: Iterable[TableKey]) -> None:
         """Leaves out these tables' column splits. If a table has nothing else, they were asked for."""

@@ -26,19 +26,20 @@ from coshard_torch.planning.collections import (
     TableKey,
     collections_to_shard,
     describe_tables,
+    find_collections,
     needs_whole_rows_in,
     plan_target,
     planned_names,
     with_only,
 )
-from coshard_torch.planning.constraints import wants_column_splits
+from coshard_torch.planning.constraints import COLUMN_SPLITS, wants_column_splits
 from coshard_torch.planning.continuity import Continuity, Running, lost
 from coshard_torch.planning.conversion import to_sharding_plan
 from coshard_torch.planning.enumeration import Enumeration
 from coshard_torch.planning.machines import reserved, stock_topology
 from coshard_torch.planning.measured import with_measured
 from coshard_torch.planning.stats import modelled_option, summary_of
-from coshard_torch.planning.unsharded import passing_over, unsharded_beside
+from coshard_torch.planning.unsharded import passing_over, unsharded_beside, with_dense_stand_ins
 from coshard_torch.upstream.torchrec import constraints_of
 
 # A smaller gain is within the search's own tolerance.
@@ -67,7 +68,6 @@ class Request:
 
     def __init__(self, wishes: Wishes, model: nn.Module, sharders: Sequence[Any], machine: Machine) -> None:
         self._wishes = wishes
-        self._model = model
         self._began = time.perf_counter()
         self._machine = machine
         self._topology = stock_topology(machine, given=wishes.topology)
@@ -91,11 +91,12 @@ class Request:
         self.collections = collections
         self._names = planned_names(collections)
         self._unsharded = unsharded_beside(model, {each.path for each in collections}, sharders)
+        shardable = {each.path for each in find_collections(model, sharders)}
+        self._model_to_reserve_for = with_dense_stand_ins(shardable.intersection(self._unsharded), model)
         for collection in (each for each in collections if each.is_ours):
             for config, _ in collection.configs.values():
                 refuse_stashing(config)
-        if self._continuity:
-            self._keep_kernels(self._continuity.running)
+        self._narrow_options(self._continuity.running if self._continuity else {})
 
     def plan(self) -> Plan:
         """If column splits are held back from some tables, it says what they would gain."""
@@ -160,13 +161,15 @@ class Request:
                 debug=wishes.debug,
             )
 
-    def _keep_kernels(self, running: Mapping[TableKey, Running]) -> None:
+    def _narrow_options(self, running: Mapping[TableKey, Running]) -> None:
         """Leaves each enumerated table only the options under which its checkpoints load."""
         for key, table in list(self._listed.tables.items()):
             if now := running.get(key):
                 if not (same := [number for number, each in enumerate(table.options) if now.allows(each)]):
                     raise lost(key, f"has the kernel {now.compute_kernel} and {len(now.band_widths)} bands")
                 self._listed.keep(key, same)
+            if not (table.tower or (now and now.sharding_type in COLUMN_SPLITS)):
+                self._listed.drop_single_bands(key)
 
     def _tables_to_keep_whole(self) -> set[TableKey]:
         """Those with a row-wise optimizer, unless something asks for bands. `start_from` keeps its own."""
@@ -210,7 +213,7 @@ class Request:
             self._machine,
             wishes.reservation,
             wishes.batch_size,
-            self._model,
+            self._model_to_reserve_for,
             self._sharders,
             wishes.constraints,
         )

@@ -32,8 +32,7 @@ def left_unsharded_by(sharding_plan: Any, model: nn.Module, sharders: Sequence[A
 
 
 def passing_over(paths: Collection[str], model: nn.Module, sharders: Sequence[Any]) -> Sequence[Any]:
-    """Sharders that find no table under these paths, so that TorchRec's storage reservations and
-    enumerators take those tables for a part of the dense model."""
+    """Sharders that find no table under these paths."""
     modules = {module for path, module in model.named_modules() if path in paths}
 
     def narrowed(sharder: Any) -> Any:
@@ -45,6 +44,15 @@ def passing_over(paths: Collection[str], model: nn.Module, sharders: Sequence[An
 
     types = set(map(type, modules))
     return [narrowed(each) if each.module_type in types else each for each in sharders]
+
+
+def with_dense_stand_ins(paths: Collection[str], model: nn.Module) -> nn.Module:
+    """TorchRec's storage reservations count nothing of a module whose type has a sharder. So this is the
+    model beside plain parameters that are as large as those of its unsharded collections."""
+    if not paths:
+        return model
+    weights = (weight for path in paths for weight in model.get_submodule(path).parameters())
+    return nn.ModuleList([model, nn.ParameterList(each.detach().to("meta") for each in weights)])
 
 
 def _is_within(inner: str, outer: str) -> bool:

@@ -39,6 +39,10 @@ def is_viewable(spread: Spread) -> bool:
     return in_one_band and spread.has_few_boxes
 
 
+def is_whole_everywhere(spread: Spread, group: Group) -> bool:
+    return len(spread.blocks) == 1 and len(spread.blocks[0].holders) == group.size > 1
+
+
 def viewable_blocks(spread: Spread) -> list[Block]:
     runs = as_runs(spread.blocks)
     if not spread.per_row:
@@ -55,7 +59,7 @@ def viewable_blocks(spread: Spread) -> list[Block]:
 def to_state_value(spread: Spread, group: Group) -> Any:
     """Views of the values, for a tensor that `is_viewable`."""
     spread = spread.without_repeats()
-    if len(spread.blocks) == 1 and len(spread.blocks[0].holders) == group.size > 1:
+    if is_whole_everywhere(spread, group):
         return spread.local[0]
     everywhere = []
     local = []

@@ -109,15 +109,13 @@ class SumsInFlight:
             steps = next_steps(store)
             if not store.optimizer.external:
                 for step, tables in steps.items():
-                    reads = (
-                        dense[span.reads] if len(steps) == 1 else _reads_of(tables, store, dense[span.reads])
-                    )
-                    store.apply(dense[span.values], reads, step)
+                    sums = dense[span.values], dense[span.reads]
+                    store.apply(*(sums if len(steps) == 1 else _only_of(tables, store, *sums)), step)
                 continue
             (step,) = steps
             tiles = store.shape.tiles
-            sums = (dense[span.values] * step.scale).to(store.storage.weights.dtype)
-            parts = sums.split((tiles["rows"] * tiles["width"]).tolist())
+            gradients = (dense[span.values] * step.scale).to(store.storage.weights.dtype)
+            parts = gradients.split((tiles["rows"] * tiles["width"]).tolist())
             handed_on |= {
                 held.table: part.view(held.tile.height, -1)
                 for held, part in zip(store.shape.held, parts, strict=True)
@@ -125,7 +123,10 @@ class SumsInFlight:
         return handed_on
 
 
-def _reads_of(tables: frozenset[int], store: Store, reads: Tensor) -> Tensor:
-    """As if no row of the store's other tables had been read."""
+def _only_of(tables: frozenset[int], store: Store, sums: Tensor, reads: Tensor) -> tuple[Tensor, Tensor]:
+    """As if no row of the store's other tables had been read. Without `reads`, zero gradients say that."""
     is_kept = np.array([held.table in tables for held in store.shape.held], dtype=np.float32)
-    return reads * Runs(store.shape.tiles["rows"], reads.device).repeat(is_kept)
+    tiles = store.shape.tiles
+    if len(reads):
+        return sums, reads * Runs(tiles["rows"], reads.device).repeat(is_kept)
+    return sums.where(Runs(tiles["rows"] * tiles["width"], sums.device).repeat(is_kept) > 0, 0), reads

@@ -1,7 +1,7 @@
 """torch's private names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.distributed import distributed_c10d
@@ -15,6 +15,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimi
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
+    "ChangingShardedTensor",
     "EnumerableShardingSpec",
     "LazyShardedTensor",
     "Shard",
@@ -88,6 +89,57 @@ class LazyShardedTensor(ShardedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.fetch().__reduce_ex__(protocol)
+
+
+class ChangingShardedTensor(ShardedTensor):
+    """It stays one object while its shards move. They are described again whenever `version()` is another."""
+
+    _described: tuple[object, ShardedTensorMetadata, EnumerableShardingSpec] | None = None
+    _properties: TensorProperties
+
+    @classmethod
+    def blank(cls, size: Sequence[int], dtype: torch.dtype, process_group: Any) -> Self:
+        made: Self = torch.Tensor._make_wrapper_subclass(cls, size, dtype=dtype)
+        made._prepare_init(process_group=process_group)  # type: ignore[no-untyped-call]
+        made._properties = TensorProperties(dtype=dtype)
+        return made
+
+    def version(self) -> object:
+        raise NotImplementedError
+
+    def describe(self) -> tuple[list[ShardMetadata], tuple[int, ...]]:
+        """The shards of all ranks, and the shape that they make."""
+        raise NotImplementedError
+
+    def fetch(self) -> list[Shard]:
+        raise NotImplementedError
+
+    def _description(self) -> tuple[object, ShardedTensorMetadata, EnumerableShardingSpec]:
+        if self._described is None or self._described[0] is not self.version():
+            shards, size = self.describe()
+            metadata = ShardedTensorMetadata(shards, torch.Size(size), self._properties)
+            self._described = self.version(), metadata, EnumerableShardingSpec(shards)
+        return self._described
+
+    @property
+    def _metadata(self) -> ShardedTensorMetadata:  # type: ignore[override]
+        return self._description()[1]
+
+    @property
+    def _sharding_spec(self) -> EnumerableShardingSpec:  # type: ignore[override]
+        return self._description()[2]
+
+    @property
+    def _local_shards(self) -> list[Shard]:  # type: ignore[override]
+        return self.fetch()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        metadata = self._metadata
+        dtype = self._properties.dtype
+        plain = make_sharded_tensor(
+            self.fetch(), metadata.shards_metadata, metadata.size, dtype, self._process_group
+        )
+        return plain.__reduce_ex__(protocol)
 
 
 def shape_and_type(value: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:

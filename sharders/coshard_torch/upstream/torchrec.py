@@ -14,6 +14,7 @@ from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopol
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.optim.keyed import KeyedOptimizer
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "constraints_of",
     "divides_gradients",
     "get_embedding_names_by_table",
+    "is_in_optimizers_state_dict",
     "job_pod_size",
     "let_trackers_see",
     "make_topology",
@@ -54,6 +56,7 @@ def _if_released(module: str, name: str) -> Any:
 
 DefaultPlannerProvider = _if_released("torchrec.distributed.planner.provider", "DefaultPlannerProvider")
 _Stashing = _if_released("torchrec.distributed.memory_stashing", "MemoryStashingManager")
+_SAVING_AND_LOADING = (KeyedOptimizer.state_dict.__code__, KeyedOptimizer.load_state_dict.__code__)
 # fbgemm's.
 _DEFAULT_LEARNING_RATE = 0.01
 # The modules that build a sharded, quantised or fused collection from the configs of a plain one.
@@ -152,6 +155,14 @@ def stock_caller() -> str | None:
         frame = frame.f_back
     caller: str = frame.f_globals.get("__name__", "") if frame else ""
     return caller if caller.startswith(tuple(f"torchrec.{each}" for each in _CONVERTERS)) else None
+
+
+def is_in_optimizers_state_dict() -> bool:
+    """Whether a `KeyedOptimizer` is saving or loading. A combined one never calls its children for that."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code not in _SAVING_AND_LOADING:
+        frame = frame.f_back
+    return frame is not None
 
 
 def stock_output_keys(module: Any) -> list[str]:

@@ -1,0 +1,158 @@
+"""What a `ShardingPlan` says to scripts, and what Coshard's sharders make of a stock one."""
+
+import pytest
+import torch
+from torchrec import PoolingType
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.planner import ParameterConstraints, Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.sharding_plan import (
+    construct_module_sharding_plan,
+    data_parallel,
+    get_default_sharders,
+    row_wise,
+    table_wise,
+)
+from torchrec.distributed.types import ShardingPlan, ShardingType
+from torchrec.optim import RowWiseAdagrad, optimizers
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import coshard
+import coshard_torch
+from coshard import InputError
+from coshard_torch import Planner
+from tests.support.devices import needs_torchrec
+from tests.support.models import TABLES, Model, assert_same_weights, train
+from tests.support.ranks import run_ranks
+
+HOSTS = Topology(8, "cuda", local_world_size=4)
+LARGE = {"a": (10**7, 256), "b": (9, 16)}
+
+
+@pytest.mark.parametrize("asked", [each.value for each in ShardingType])
+def test_a_sharding_type_that_is_given_as_a_constraint_comes_back(asked):
+    planner = Planner(HOSTS, constraints={"a": ParameterConstraints([asked])})
+    plan = planner.plan(Model(device="meta", shapes={"a": (10**6, 256)}), coshard_torch.sharders())
+    assert plan.plan["sparse"]["a"].sharding_type == asked
+
+
+@pytest.mark.parametrize("kind", ["interleaved", "group_copies", "co_sharded"])
+def test_a_layout_that_torchrec_lacks_has_the_nearest_of_its_types(kind):
+    workload = coshard.Workload(batch_size=8, tables=TABLES, constraints=[{"tables": "*", "layouts": [kind]}])
+    plan = coshard.make_plan(workload, coshard.Cluster([coshard.Topology(2, "cpu")] * 2))
+    entry = coshard_torch.sharding_plan(plan, Model(device="meta")).plan["sparse"]["a"]
+    assert entry.sharding_type == ("row_wise" if len(entry.ranks) == 4 else "table_row_wise")
+
+
+def planned(wanted, optimizer=None, has_enumerator=True):
+    given = (
+        {"enumerator": EmbeddingEnumerator(HOSTS, 8192, wanted)}
+        if has_enumerator
+        else {"constraints": wanted}
+    )
+    skewed = coshard.Workload(batch_size=8, tables=[each | {"access": {"zipf": 1.2}} for each in TABLES])
+    planner = Planner(HOSTS, 8192, workload=skewed, **given)
+    planner.plan(Model(device="meta", shapes=LARGE, optimizer=optimizer), coshard_torch.sharders())
+    return planner.last_plan
+
+
+def test_an_enumerator_that_rules_nothing_out_gives_the_plan_of_its_constraints():
+    wanted = {"a": ParameterConstraints(pooling_factors=[1, 2], stochastic_rounding=False)}
+    with_enumerator = planned(wanted)
+    assert with_enumerator.digest == planned(wanted, has_enumerator=False).digest
+    assert not with_enumerator.tables["a"].options
+
+
+def test_what_an_enumerator_does_not_offer_is_not_taken():
+    wanted = {
+        "a": ParameterConstraints(["table_wise"], ["fused_uvm"], pooling_factors=[40, 2]),
+        "b": ParameterConstraints(compute_kernels=["fused"]),
+    }
+    plan = planned(wanted)
+    assert plan.describe("a").startswith("table-wise") and plan.describe("a").endswith("0% cached")
+    assert not plan.layouts["b"].has_copies(LARGE["b"])
+
+
+@pytest.mark.parametrize(("types", "bands"), [(None, 1), (["column_wise"], 2)])
+def test_an_enumerator_has_columns_cut_under_a_row_wise_optimizer_only_by_asking(types, bands):
+    plan = planned({"a": ParameterConstraints(types, pooling_factors=[40, 2])}, RowWiseAdagrad)
+    assert len({strip.columns for strip in plan.layouts["a"].strips(LARGE["a"])}) == bands
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "values"),
+    [
+        (optimizers.PartialRowWiseAdam, 257),
+        (optimizers.PartialRowWiseLAMB, 257),
+        (optimizers.LarsSGD, 256),
+        (optimizers.LAMB, 512),
+    ],
+)
+def test_an_optimizer_is_priced_at_its_true_state(optimizer, values):
+    planner = Planner(HOSTS, constraints={"a": ParameterConstraints(["table_wise"], ["fused"])})
+    planner.plan(Model(device="meta", shapes={"a": (10**6, 256)}, optimizer=optimizer))
+    assert planner.last_plan.tables["a"].grown_bytes == 10**6 * 4 * (256 + values)
+
+
+def test_an_optimizer_without_a_kernel_is_refused_by_the_planner():
+    with pytest.raises(PlannerError, match="no kernel for lamb"):
+        Planner(HOSTS).plan(Model(device="meta", optimizer=optimizers.LAMB), coshard_torch.sharders())
+
+
+@needs_torchrec((1, 8), "stashes no weights")
+def test_stashed_weights_are_refused_under_our_sharders_and_resident_under_stock_ones():
+    model = Model(device="meta", config={"stash_weights": True})
+    with pytest.raises(PlannerError, match="stash_weights"):
+        Planner(HOSTS).plan(model, coshard_torch.sharders())
+    stashing, plain = Planner(HOSTS), Planner(HOSTS)
+    stashing.plan(model)
+    plain.plan(Model(device="meta"))
+    assert stashing.last_plan.digest == plain.last_plan.digest
+
+
+def by_hand(model, **entries):
+    return ShardingPlan({"sparse": construct_module_sharding_plan(model.sparse, entries, None, 2, 2, "cpu")})
+
+
+def run_by_hand(group):
+    for optimizer, entries in [
+        (None, {"a": table_wise(1), "b": row_wise()}),
+        (torch.optim.SGD, {"a": table_wise(1), "b": data_parallel()}),
+    ]:
+        trained = []
+        for sharders in (get_default_sharders(), coshard_torch.sharders()):
+            model = Model(optimizer=optimizer)
+            weights = model.state_dict()
+            model = DistributedModelParallel(model, plan=by_hand(model, **entries), sharders=sharders)
+            model.load_state_dict(weights)
+            unfused = dict(in_backward_optimizer_filter(model.named_parameters()))
+            train(model, group, range(2), optimizers=[torch.optim.SGD(unfused.values(), 0.1)])
+            trained.append(sorted(unfused))
+        reference = Model(optimizer=torch.optim.SGD)
+        train(reference, None, range(2))
+        assert trained[0] == trained[1]
+        assert_same_weights(model, reference, group)
+
+    for options, config, message in [
+        ({"exchange_dtype": "fp16"}, None, "have no exchange_dtype"),
+        (
+            {},
+            {"pooling": PoolingType.MEAN},
+            "stock sharders run its collection, and table 'b' is mean-pooled",
+        ),
+    ]:
+        model = Model(config=config)
+        plan = by_hand(model, a=table_wise(1), b=row_wise())
+        with pytest.raises(InputError, match=message):
+            DistributedModelParallel(model, plan=plan, sharders=coshard_torch.sharders(**options))
+
+
+def test_tables_on_the_dense_kernel_stay_with_the_scripts_optimizer():
+    run_ranks(2, run_by_hand)
+
+
+def test_a_table_that_is_sharded_on_the_dense_kernel_is_not_imported_as_a_fused_one():
+    model = Model(device="meta")
+    with pytest.raises(InputError, match="cannot shard a table on the dense kernel"):
+        coshard_torch.import_plan(by_hand(model, a=table_wise(1), b=row_wise()), model, Topology(2, "cpu"))

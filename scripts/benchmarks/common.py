@@ -90,7 +90,7 @@ class Step:
 
 def start(parser):
     """Adds the common flags and joins the job. Returns the flags, the group and a print for rank 0."""
-    parser.add_argument("--topology", required=True, help="a file from coshard_torch.calibrate")
+    parser.add_argument("--topology", help="a file from coshard_torch.calibrate; by default, no calibration")
     parser.add_argument("--only", default="", help="models whose name contains this")
     parser.add_argument(
         "--memory", action="store_true", help="measure peak memory instead of time (glibc only)"
@@ -105,6 +105,7 @@ def start(parser):
     elif not args.plain_malloc:
         keep_freed_memory()
     comm.init("cpu", timeout=3600)
+    args.topology = args.topology or coshard.Topology(comm.world().size, "cpu")
     return args, comm.world(), partial(print, flush=True) if comm.world().rank == 0 else lambda *_: None
 
 

@@ -20,7 +20,7 @@ from coshard_torch.diagnostics.start_up import checked_backend
 from coshard_torch.step.context import Settings
 from coshard_torch.step.engine import Engine, Setup
 from coshard_torch.tables.optimizer import OptimizerSpec
-from coshard_torch.transport.choice import transport_for
+from coshard_torch.transport.choice import transport_for, transport_for_steps
 from coshard_torch.transport.codecs import Codecs, Quantised
 
 
@@ -86,7 +86,7 @@ class Blueprint:
     def build(self, group: Group, device: torch.device) -> Engine:
         """Every rank calls this. If any of them fails, all raise."""
         setup = self.setup(group, device)
-        transport = transport_for(group, device)
+        transport = (transport_for_steps if self.settings.shared_memory else transport_for)(group, device)
         return together(group, lambda: Engine(self.tables, self.optimizers, setup, transport, self.quantiles))
 
     def setup(self, group: Group, device: torch.device) -> Setup:

@@ -51,12 +51,14 @@ def sharders(
     exchange_dtype: ExchangeDtype | None = None,
     seed: int | None = None,
     qcomm_codecs_registry: Mapping[str, Any] | None = None,
+    shared_memory: bool = True,
 ) -> list[Any]:
     """Our sharders for bags and sequences, fixed or dynamic, and TorchRec's for the other module types.
 
     `fused_params` and `qcomm_codecs_registry` are TorchRec's, for ours. `all_reduce="ring"` sums replicas'
     gradients in a fixed order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and
-    defaults to rank 0's `torch.initial_seed()`.
+    defaults to rank 0's `torch.initial_seed()`. Without `shared_memory`, the CPU ranks of one host send their
+    messages through the process group too.
     """
     choices = {
         "kernel": (kernel, get_args(KernelName)),
@@ -72,7 +74,7 @@ def sharders(
         raise InputError(f"exchange_dtype: {error}") from None
     if exchange_dtype and qcomm_codecs_registry:
         raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
-    settings = Settings(kernel, bad_ids, all_reduce)
+    settings = Settings(kernel, bad_ids, all_reduce, shared_memory=shared_memory)
     seen = SeenWeights()
     ours = [
         kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry, seen)

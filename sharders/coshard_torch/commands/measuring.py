@@ -29,7 +29,7 @@ from coshard_torch.step.ids import ReceivedIds
 from coshard_torch.step.vectors import Training
 from coshard_torch.tables.flat import FlatStore
 from coshard_torch.tables.optimizer import OptimizerSpec, Step
-from coshard_torch.transport.choice import transport_for
+from coshard_torch.transport.choice import transport_for_steps
 
 _REPEATS = 5
 _MESSAGE_VALUES = (2**18, 2**20, 2**22)
@@ -56,7 +56,7 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
     """Bandwidths are of the bytes that one rank sends to others."""
     size = group.size
     same_host = [peer // local == group.rank // local for peer in range(size)]
-    transport = transport_for(group)
+    transport = transport_for_steps(group)
 
     def all_to_all(peers: list[bool]) -> Callable[[Tensor], object]:
         def run(data: Tensor) -> object:
@@ -69,7 +69,7 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
     cases: dict[str, tuple[Callable[[Tensor], object], float]] = {
         "all_to_all": (all_to_all(near), (local - 1) / size),
         "all_to_all_between_hosts": (all_to_all([not same for same in same_host]), 1 - local / size),
-        "all_reduce": (lambda data: group.start_all_reduce(data).wait(), ring_bytes(1, size)),
+        "all_reduce": (lambda data: transport.start_sum(data).wait(), ring_bytes(1, size)),
         "reduce_scatter": (group.reduce_scatter, 1 - 1 / size),
         "all_gather": (lambda data: group.all_gather(data[: len(data) // size]), 1 - 1 / size),
         "broadcast": (group.broadcast, float(size > 1)),
@@ -101,7 +101,7 @@ def measure_step(plan: Plan, group: Group) -> Timing:
     layouts = [plan.layouts[table.name] for table in tables]
     backend = checked_backend(group, group.device, "auto", tables, optimizers)
     setup = Setup(layouts, plan.machine.pod_ranks, Settings(), backend)
-    engine = Engine(tables, optimizers, setup, transport_for(group))
+    engine = Engine(tables, optimizers, setup, transport_for_steps(group))
     for store in engine.table_store.stores:
         for stack in store.shape.stacks:
             store.matrices(stack)[0].fill_(0.01)

@@ -33,6 +33,7 @@ class Settings:
     bad_ids: Literal["raise", "ignore"] = "raise"
     all_reduce: AllReduce = "native"
     codecs: Codecs | None = None
+    shared_memory: bool = True
 
 
 class BatchShape(NamedTuple):

@@ -66,7 +66,7 @@ class Engine:
         self.context = self._new_context(setup)
         self._dynamic = dynamic_tables(tables, quantiles or {})
         arrangement = self._arrangement(setup, self.context)
-        self.table_store = TableStore(tables, optimizers, self._dynamic, arrangement, transport)
+        self.table_store = TableStore(tables, optimizers, self._dynamic, arrangement, transport.for_state())
 
     def reshard(self, setup: Setup, batch_bytes: int, spills: bool) -> None:
         """All ranks call it. Steps that are under way see a new context, and begin again under it."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from coshard.cost.timeline import PhaseName
@@ -52,10 +53,12 @@ class Replicas:
         if not (self.size_on_all and self.context.settings.all_reduce == "native"):
             return SumsInFlight(self, dense, None)
         with phase(PhaseName.ALL_REDUCE):
-            return SumsInFlight(self, dense, self.context.group.start_all_reduce(dense[: self.size_on_all]))
+            return SumsInFlight(self, dense, self.context.transport.start_sum(dense[: self.size_on_all]))
 
     def _own_sums(self, bags: Bags, replies: Records, gradients: Vectors) -> Tensor:
-        dense = gradients.arena.new_zeros(self.spans[-1].reads.stop) if self.stores else gradients.arena
+        if not self.stores:
+            return gradients.arena
+        dense = self.context.transport.buffer(self.spans[-1].reads.stop, torch.float32).zero_()
         for store, span in zip(self.stores, self.spans, strict=True):
             store.sum_gradients(bags, replies, gradients, dense[span.values])
             if span.reads.stop > span.reads.start:

@@ -37,12 +37,19 @@ class Transport:
         self.group = group
         self.device = device
 
+    def for_state(self) -> Transport:
+        """One that lets a buffer be written again as soon as its message has been waited for."""
+        return self
+
     def buffer(self, count: int, dtype: torch.dtype) -> Tensor:
         """Flat, with any values."""
         return allocate(count, dtype, self.device)
 
     def start(self, buffer: Tensor, message: Message, codec: Codec | None = None) -> InFlight:
-        """Sends the buffer's outgoing slice and receives into its incoming one, in the codec's format."""
+        """Sends the buffer's outgoing slice and receives into its incoming one, in the codec's format.
+
+        Peers may read the outgoing slice even after the wait, so only the reversed message may write it.
+        """
         outgoing = buffer[message.outgoing]
         landing = buffer[message.incoming]
         if codec is None:
@@ -60,3 +67,7 @@ class Transport:
     ) -> Pending[Tensor]:
         """An all-to-all of flat tensors, with the sizes for each rank."""
         return self.group.start_all_to_all(outgoing, send, receive, landing)
+
+    def start_sum(self, values: Tensor) -> Pending[Tensor]:
+        """An all-reduce of a flat fp32 tensor, in place. The sums must not be written afterwards."""
+        return self.group.start_all_reduce(values)

@@ -28,6 +28,7 @@ __all__ = [
     "graph_is_retained",
     "is_in_autograd_function",
     "is_in_backward_pass",
+    "is_plain_gloo",
     "job_store",
     "make_sharded_tensor",
     "mark_as_fused",
@@ -183,6 +184,16 @@ def writes_to(tensor: torch.Tensor) -> int:
 
 def job_store() -> Any:
     return distributed_c10d._get_default_store()
+
+
+def is_plain_gloo(process_group: Any) -> bool:
+    """Whether CPU tensors go straight to gloo, with no wrapper of the group or of its back end."""
+    cpu = torch.device("cpu")
+    return (
+        type(process_group) is distributed_c10d.ProcessGroup
+        and cpu in process_group._device_types
+        and type(process_group._get_backend(cpu)) is distributed_c10d.ProcessGroupGloo
+    )
 
 
 def timeout_of(process_group: Any, device: torch.device) -> float:

@@ -27,15 +27,26 @@ STEPS = 16
 STEPS_BETWEEN_SAVES = 4
 
 
+class Top(nn.Module):
+    """It has a `forward` of its own, because torch does not compile a bare `Sequential` under FSDP2."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(len(ROWS) * DIM, 32), nn.Tanh(), nn.Linear(32, 1))
+
+    def forward(self, vectors):
+        return self.layers(vectors).flatten()
+
+
 class ClickModel(nn.Module):
     def __init__(self, device):
         super().__init__()
         tables = [EmbeddingBagConfig(rows, DIM, name, feature_names=[name]) for name, rows in ROWS.items()]
         self.bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
-        self.top = nn.Sequential(nn.Linear(len(ROWS) * DIM, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
+        self.top = Top().to(device)
 
     def forward(self, features):
-        return self.top(self.bags(features).values()).squeeze(1)
+        return self.top(self.bags(features).values())
 
 
 def batch_of(step, device):

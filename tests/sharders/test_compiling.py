@@ -17,7 +17,6 @@ from tests.support.pipelines import (
     KEYS,
     Clicks,
     assert_same_run,
-    averaging_optimizer,
     batches,
     dense_optimizer,
     plain_loop,
@@ -101,6 +100,18 @@ def reads_the_output_in_a_loop(group):
 
 def test_a_loop_over_the_output_is_one_graph_and_fullgraph_names_the_remedy():
     run_ranks(1, reads_the_output_in_a_loop)
+
+
+def averaging_optimizer(model, group):
+    """For a model without DDP."""
+
+    def average(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = group.all_reduce(parameter.grad) / group.size
+
+    optimizer = dense_optimizer(model)
+    optimizer.register_step_pre_hook(average)
+    return optimizer
 
 
 def under_compiling_pipelines(group, compiles_backward):

@@ -30,7 +30,6 @@ from tests.support.pipelines import (
     Head,
     HostStream,
     assert_same_run,
-    averaging_optimizer,
     batches,
     dense_optimizer,
     installed_pipelines,
@@ -94,7 +93,6 @@ class Use(NamedTuple):
     make: object = made
     loop: dict = {}  # noqa: RUF012
     trains: bool = True
-    with_ddp: bool = True
 
 
 def using(**options):
@@ -110,7 +108,7 @@ USES = {
     "TrainPipelineFusedSparseDist": [Use(), Use(using(embedding_lookup_after_data_dist=True))],
     "TrainPipelineSemiSync": [Use(), Use(using(start_batch=2), {"ahead_from": 2})],
     "TrainEvalHybridPipelineBase": [Use(), Use(trains=False)],
-    "TrainPipelineSparseDistBwdOpt": [Use(using(site_fqn="sparse"), with_ddp=False)],
+    "TrainPipelineSparseDistBwdOpt": [Use(using(site_fqn="sparse"))],
     "TrainPipelineSparseDistOptStash": [Use(stashing)],
     "TrainPipelineSparseDistEmbStash": [Use(using(site_fqn="top"))],
     "TrainPipelinePrefetchEMS": [Use(using(site_fqn="top"))],
@@ -140,9 +138,9 @@ def test_every_installed_pipeline_is_tested_and_in_the_manual():
 
 
 def equals_a_plain_loop(group, name, use, kind):
-    model = sharded_clicks(kind, group, layout([0, 1], Replicate()), use.with_ddp)
+    model = sharded_clicks(kind, group, layout([0, 1], Replicate()))
     twin = Clicks(kind)
-    optimizer = dense_optimizer(model) if use.with_ddp else averaging_optimizer(model, group)
+    optimizer = dense_optimizer(model)
     if not use.trains:
         # Until they are trained, dynamic tables give only zeros.
         model(*batches(group, [0]))[0].backward()
@@ -186,7 +184,7 @@ class Fixed(Model):
 
 
 def under_a_stock_plan(net, placed, sharders):
-    """Each rank keeps its own dense layer, since a hook would step it while DDP is still summing."""
+    """Each rank keeps its own dense layer, since stock sharders' hook would step it while DDP is summing."""
     weights = {key: value.clone() for key, value in net.state_dict().items()}
     plan = ShardingPlan({"sparse": construct_module_sharding_plan(net.sparse, placed, None, 2, 2, "cpu")})
     model = DistributedModelParallel(net, plan=plan, sharders=sharders, init_data_parallel=False)
@@ -213,6 +211,7 @@ def equals_stock_sharders(group, name, options):
 
 
 HOOKING = "TrainPipelineSparseDistBwdOpt"
+STASHING = "TrainPipelineSparseDistOptStash"
 
 
 @pytest.mark.parametrize(
@@ -241,6 +240,25 @@ def steps_a_dense_table(group):
 @needs(HOOKING)
 def test_the_optimizer_in_the_backward_hook_steps_tables_on_the_dense_kernel():
     run_ranks(2, steps_a_dense_table)
+
+
+def hooks_the_backward_exchange(group):
+    lend_host_streams()
+    model = sharded_clicks("sum", group)
+    weight = model.module.sparse.embedding_bags["d"].weight
+    pipeline = stashing(STASHING, model, dense_optimizer(model), group.device)
+    seen = []
+    pipeline.register_backward_hook(
+        pipeline._output_dist_site, lambda _: seen.append(weight.detach().clone())
+    )
+    pipeline.progress(iter(batches(group, STEPS)))
+    (before_update,) = seen
+    assert not torch.equal(before_update, weight)
+
+
+@needs(STASHING)
+def test_any_other_hook_on_the_backward_exchange_runs_before_the_update():
+    run_ranks(2, hooks_the_backward_exchange)
 
 
 def looks_up_in_a_thread(group):

@@ -121,18 +121,6 @@ def dense_optimizer(model):
     return torch.optim.SGD(getattr(model, "module", model).top.parameters(), lr=0.02)
 
 
-def averaging_optimizer(model, group):
-    """For a model without DDP."""
-
-    def average(optimizer, *_):
-        for parameter in optimizer.param_groups[0]["params"]:
-            parameter.grad = group.all_reduce(parameter.grad) / group.size
-
-    optimizer = dense_optimizer(model)
-    optimizer.register_step_pre_hook(average)
-    return optimizer
-
-
 def plain_loop(twin, steps, ahead_from=None, accumulated=1):
     """The unsharded model's losses. From the step `ahead_from` on, the next lookup precedes the update."""
     optimizer = dense_optimizer(twin)

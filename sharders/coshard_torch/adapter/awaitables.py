@@ -44,9 +44,9 @@ class IdStage(Awaitable):
 class Output(BackwardSite, LazyAwaitable):
     """Stands in for the output, and waits for the vectors when it is first used."""
 
-    def __init__(self, finish: Callable[[], Any], hooked: torch.Tensor | None) -> None:
+    def __init__(self, finish: Callable[[], Any], hook_site: object) -> None:
         super().__init__()
-        self.hooked = hooked
+        self.hook_site = hook_site
         self._finish: Callable[[], Any] | None = finish
         self._value = None
         self._grad_enabled = torch.is_grad_enabled()
@@ -81,10 +81,3 @@ class SequenceOutput(Output):
 
     def __len__(self) -> int:
         return len(self.wait())
-
-
-class MovableSequences(dict[str, Any]):
-    """For a pipeline that looks ids up on the host, and moves the output as it would a `KeyedTensor`."""
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> dict[str, Any]:
-        return {key: sequence.to(device, non_blocking) for key, sequence in self.items()}

@@ -17,21 +17,15 @@ from torchrec.streamable import Multistreamable
 
 from coshard.errors import InputError
 from coshard.schedule.wire import Signal
-from coshard_torch.adapter.awaitables import (
-    IdStage,
-    MovableSequences,
-    Output,
-    SequenceOutput,
-    outside_inference_mode,
-)
+from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, outside_inference_mode
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
+from coshard_torch.adapter.fsdp import GuardedTable
 from coshard_torch.adapter.inputs import BatchReader, Expansion
 from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
-from coshard_torch.adapter.parameters import TableModule
-from coshard_torch.adapter.pipelines import check_calling_pipeline
+from coshard_torch.adapter.pipelines import Caller
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
 from coshard_torch.adapter.variable_batches import expand_bags, expand_sequences
@@ -39,7 +33,7 @@ from coshard_torch.step.autograd import PendingOutput
 from coshard_torch.step.engine import Engine
 from coshard_torch.step.ids import CountsInFlight, ReceivedIds
 from coshard_torch.step.vectors import Training
-from coshard_torch.upstream.pipelines import pipeline_moves_output, pipelined_forward
+from coshard_torch.upstream.pipelines import pipelined_forward
 from coshard_torch.upstream.torch import without_torch_function
 from coshard_torch.upstream.torchrec import (
     KJTListSplitsAwaitable,
@@ -84,7 +78,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.path = path
         self._numbers = {config.name: number for number, config in enumerate(configs)}
         self._tables = [
-            TableModule(state_dicts, number, not optimizer.frozen)
+            GuardedTable(state_dicts, number, not optimizer.frozen)
             for number, optimizer in enumerate(engine.optimizers)
         ]
         self._table_name_to_config = {config.name: config for config in configs}
@@ -100,7 +94,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self._need_indices = hasattr(module, "need_indices") and module.need_indices()
         self._record_ids: IdRecorder | None = None
         self._after_output: Callable[[], None] | None = None
-        self._checked_forward: object = None
+        self._caller = Caller()
         self._note_parameters()
         self._frozen_at_first = self._frozen()
 
@@ -197,9 +191,8 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
-        if (forward := pipelined_forward(self)) is not self._checked_forward:
-            check_calling_pipeline(self.engine.group.size)
-            self._checked_forward = forward
+        if (forward := pipelined_forward(self)) is not self._caller.forward:
+            self._caller = Caller.behind(forward, self.engine.group.size)
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
 
@@ -273,7 +266,7 @@ class ShardedBags(ShardedCollection):
                 keys=self.output_keys, length_per_key=self._dims, values=values.to(self.output_dtype)
             )
 
-        return Output(keyed, output.hooked)
+        return Output(keyed, self._caller.hook_site(output.token))
 
     def embedding_bag_configs(self) -> list[Any]:
         return self.configs
@@ -304,10 +297,9 @@ class ShardedSequences(ShardedCollection):
             if ctx.expansion:
                 rows = zip(found, ctx.expansion.row_of_feature, strict=True)
                 found = [expand_sequences(each, ctx.expansion.bags[row]) for each, row in rows]
-            kind = MovableSequences if pipeline_moves_output(self) else dict
-            return kind(zip(self.output_keys, found, strict=True))
+            return self._caller.sequences(dict(zip(self.output_keys, found, strict=True)))
 
-        return SequenceOutput(by_feature, output.hooked)
+        return SequenceOutput(by_feature, self._caller.hook_site(output.token))
 
     def embedding_configs(self) -> list[Any]:
         return self.configs

@@ -30,7 +30,7 @@ class PendingOutput:
     """A lookup whose backward pass updates the tables, if gradients are enabled.
 
     `external` has, by number, the weights of the tables that take a gradient in place of an update.
-    A hook on `hooked` runs while the output's gradient travels, or else once those tables have theirs.
+    A hook on `token` runs while the output's gradient travels.
     """
 
     def __init__(
@@ -41,20 +41,14 @@ class PendingOutput:
         hand_over(received.stream, stream, received)
         self.exchange = engine.look_up(received, training if is_trained else None)
         self._step = _Step(engine, self.exchange, list(external), stream)
-        self._token: Tensor | None = None
-        self.hooked: Tensor | None = None
-        if is_trained:
-            # A pipeline steps the dense optimizer in that hook, which would pass over a later gradient.
-            hooks_late = any(weight.requires_grad for weight in external.values())
-            anchor = engine.anchor.view(0) if hooks_late else engine.anchor
-            self._token = _send(self._step, anchor, received.asked.batch.weights, *external.values())
-            self.hooked = anchor if hooks_late else self._token
+        inputs = engine.anchor, received.asked.batch.weights, *external.values()
+        self.token = _send(self._step, *inputs) if is_trained else None
 
     def wait(self) -> Tensor:
         with self._step.lock:
-            if self._token is None:
+            if self.token is None:
                 return self._step.finish_forward()
-            return _receive(self._step, self._token)
+            return _receive(self._step, self.token)
 
 
 class _Step:

@@ -1,11 +1,11 @@
 """What TorchRec's pipelines expect of a sharded module and its output, beyond the public interface."""
 
 import inspect
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchrec.distributed.comm_ops import Request
 from torchrec.distributed.train_pipeline import TrainPipeline
 from torchrec.distributed.types import ShardingType
@@ -17,13 +17,13 @@ class BackwardSite:
     The pipeline asks for the exchange of one sharding type. A collection has one exchange for all of them.
     """
 
-    hooked: Tensor | None
+    hook_site: Any
     _sharding_types = tuple(each.value for each in ShardingType)
 
     @property
     def _awaitables(self) -> list[Any]:
         request = Request(None, torch.device("cpu"))
-        request.dummy_tensor = self.hooked
+        request.dummy_tensor = self.hook_site
         return [SimpleNamespace(_tensor_awaitable=request)] * len(self._sharding_types)
 
 
@@ -48,6 +48,22 @@ def looks_up_in_thread(pipeline: Any) -> bool:
     return getattr(pipeline, "_sparse_executor", None) is not None
 
 
-def pipeline_moves_output(module: torch.nn.Module) -> bool:
-    """Whether `EvalPipelineCPUSparse` has taken the module over, which calls `to` on whatever it gives."""
-    return type(pipelined_forward(module)).__name__ == "CPUEmbeddingPipelinedForward"
+def steps_in_hook(pipeline: Any) -> bool:
+    return _is_a(pipeline, "TrainPipelineSparseDistBwdOpt")
+
+
+def moves_output(pipeline: Any) -> bool:
+    """Whether it calls `to` on whatever a collection gives."""
+    return _is_a(pipeline, "EvalPipelineCPUSparse")
+
+
+def after_backward(action: Callable[[], Any]) -> None:
+    """Call it during a backward pass. The action follows the callbacks that end it, such as DDP's."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    # Others may still be queued after this call, but not after the callbacks have begun to run.
+    queue(lambda: queue(action))
+
+
+def _is_a(pipeline: Any, name: str) -> bool:
+    """By name, since older releases lack the class."""
+    return any(kind.__name__ == name for kind in type(pipeline).__mro__)

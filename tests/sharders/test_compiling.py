@@ -69,6 +69,8 @@ def compiled_by_inductor(group, kind, is_piped):
 
 
 def compiled_with_and_without_a_pipeline(group, kind):
+    # A fork drops torch's thread pool. This makes it again, before autograd's threads race to do so.
+    torch.set_num_threads(1)
     for is_piped in (False, True):
         compiled_by_inductor(group, kind, is_piped)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torchrec.distributed import train_pipeline
 from torchrec.distributed.comm_ops import Request
-from torchrec.distributed.train_pipeline import TrainPipeline
 from torchrec.distributed.types import ShardingType
 
 
@@ -35,9 +35,13 @@ def pipelined_forward(module: torch.nn.Module) -> object:
 def calling_pipeline() -> Any:
     """The pipeline whose method is running, or None. A module is not told which has taken it over."""
     frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), TrainPipeline):
+    while frame:
+        # Reading a frame's locals keeps them alive, so the script's own frames are passed over.
+        is_theirs = frame.f_globals.get("__package__") == train_pipeline.__name__
+        if is_theirs and isinstance(found := frame.f_locals.get("self"), train_pipeline.TrainPipeline):
+            return found
         frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+    return None
 
 
 def compiles_backward_whole(pipeline: Any) -> bool:

@@ -17,7 +17,6 @@ from tests.support.pipelines import (
     KEYS,
     Clicks,
     assert_same_run,
-    averaging_optimizer,
     batches,
     dense_optimizer,
     plain_loop,
@@ -70,6 +69,8 @@ def compiled_by_inductor(group, kind, is_piped):
 
 
 def compiled_with_and_without_a_pipeline(group, kind):
+    # A fork drops torch's thread pool. This makes it again, before autograd's threads race to do so.
+    torch.set_num_threads(1)
     for is_piped in (False, True):
         compiled_by_inductor(group, kind, is_piped)
 
@@ -101,6 +102,18 @@ def reads_the_output_in_a_loop(group):
 
 def test_a_loop_over_the_output_is_one_graph_and_fullgraph_names_the_remedy():
     run_ranks(1, reads_the_output_in_a_loop)
+
+
+def averaging_optimizer(model, group):
+    """For a model without DDP."""
+
+    def average(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = group.all_reduce(parameter.grad) / group.size
+
+    optimizer = dense_optimizer(model)
+    optimizer.register_step_pre_hook(average)
+    return optimizer
 
 
 def under_compiling_pipelines(group, compiles_backward):

@@ -1,9 +1,6 @@
 """One step of an `UpdateRule` on one row."""
 
-import numpy as np
-
 from coshard_torch.kernels.numba.kernels import Array, helper
-from coshard_torch.kernels.numba.rows import prefetch_row
 from coshard_torch.kernels.numba.simd import (
     LANES,
     load,
@@ -27,16 +24,15 @@ def step_row(
     width: int,
     gradient: Array,
     gradient_at: int,
-    factor: np.float32,
     rule: UpdateRule,
     position: int,
     soon_at: int,
 ) -> None:
-    """The row starts at `at`, and its gradient is `factor` times that given. `position` draws the rounding.
+    """The row starts at `at`. `position` draws the rounding.
 
     Meanwhile the row that starts at `soon_at` is prefetched.
     """
-    scale = spread(factor * np.float32(rule.scale))
+    scale = spread(rule.scale)
     l2_decay = spread(rule.l2_decay)
     rate = spread(rule.rate)
     if rule.squares_per_row:
@@ -73,14 +69,3 @@ def step_row(
         if weights.itemsize == 2 and rule.salt >= 0:
             new = round_at_random(new, position + column, rule.salt)
         store(weights, here, left, new)
-
-
-@helper
-def prefetch_state(
-    weights: Array, momenta: Array, squares: Array, at: int, width: int, rule: UpdateRule
-) -> None:
-    prefetch_row(weights, at, width)
-    if rule.has_momenta:
-        prefetch_row(momenta, at, width)
-    if rule.has_squares and not rule.squares_per_row:
-        prefetch_row(squares, at, width)

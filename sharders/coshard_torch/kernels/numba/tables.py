@@ -13,17 +13,16 @@ from coshard_torch.kernels.numba.kernels import (
     share_of,
     shares_for,
 )
-from coshard_torch.kernels.numba.optimizer import prefetch_state, step_row
+from coshard_torch.kernels.numba.optimizer import step_row
 from coshard_torch.kernels.numba.rows import (
     can_stream,
-    clear_row,
     prefetch_row,
     put_row,
     rows_ahead,
-    stream_row,
 )
-from coshard_torch.kernels.numba.simd import finish_streaming, prefetch
+from coshard_torch.kernels.numba.simd import address, finish_streaming, prefetch
 from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
+from coshard_torch.kernels.numba.sums import factor_of, sum_rows
 from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors
 
 # Shares take turns at the rows of a tile in runs of 2 ** this, so that two seldom write one cache line.
@@ -42,11 +41,20 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
     shares = _shares(storage, bags)
     own = storage.shape.replies
     # Memory that a kernel never touches costs nothing, so each share has room for all of the store's ids.
-    scratch = np.empty(
-        (shares, 4, max(COUNTERS, bags.id_edges[own.stop] - bags.id_edges[own.start])), np.int64
-    )
+    ids = bags.id_edges[own.stop] - bags.id_edges[own.start]
+    scratch = np.empty((shares, 4, max(COUNTERS, ids)), np.int64)
+    factors = np.empty((shares, 0 if bags.weights is None else ids), np.float32)
     sums = np.empty((shares, storage.shape.stacks[0].width + 2**_RUN_BITS), np.float32)
-    run(_update, shares, *_state(storage), *_arrays(storage, bags, replies, gradients), rule, scratch, sums)
+    run(
+        _update,
+        shares,
+        *_state(storage),
+        *_arrays(storage, bags, replies, gradients),
+        rule,
+        scratch,
+        factors,
+        sums,
+    )
 
 
 def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
@@ -90,7 +98,6 @@ def _look_up(
     share: int,
     shares: int,
 ) -> None:
-    last = len(rows) - 1
     for tile in tiles:
         own_share, own_shares = _turn(tiles, tile, replies, offsets, share, shares)
         origin = tile.origin
@@ -103,21 +110,13 @@ def _look_up(
             streams = can_stream(target, reply.at, reply.stride, width)
             for vector in share_of(reply.vectors, own_share, own_shares):
                 at = reply.at + vector * stride
+                if stride != width and not streams:
+                    prefetch_row(target, at + ahead * stride, width)
                 first = edges[vector]
                 stop = edges[vector + 1]
-                is_streamed = streams and stop == first + 1
-                if stride != width and not is_streamed:
-                    prefetch_row(target, at + ahead * stride, width)
-                if first == stop:
-                    clear_row(target, at, width)
-                for index in range(first, stop):
-                    source = origin + rows[index] * width
-                    factor = _weight(id_weights, index)
-                    soon_at = origin + rows[min(index + ahead, last)] * width
-                    if is_streamed:
-                        stream_row(target, at, weights, source, width, factor, soon_at)
-                    else:
-                        put_row(target, at, weights, source, width, factor, index > first, weights, soon_at)
+                sum_rows(
+                    target, at, width, streams, weights, origin, width, rows, id_weights, first, stop, ahead
+                )
     finish_streaming()
 
 
@@ -135,6 +134,7 @@ def _update(
     output: Array,
     rule: UpdateRule,
     scratch: Array,
+    all_factors: Array,
     all_sums: Array,
     share: int,
     shares: int,
@@ -144,7 +144,10 @@ def _update(
     spare = scratch[share, 1]
     counters = scratch[share, 2]
     places = scratch[share, 3]
+    factors = all_factors[share]
     sums = all_sums[share]
+    # A gradient's place counts from the arena's start, even if it lies in the output.
+    output_at = (address(output, 0) - address(arena, 0)) // arena.itemsize
     # Plain SGD on fp32 can add each gradient as it comes. Crowded tiles are still summed first, to round
     # less.
     is_linear = weights.itemsize == 4 and not (rule.has_squares or rule.l2_decay or rule.weights_kept != 1)
@@ -169,68 +172,60 @@ def _update(
                 own_shares,
             )
             continue
-        # An id becomes the word `row << shift | its position`. Its gradient's place has the buffer in bit 0.
+        # An id becomes the word `row << shift | its position`.
         shift = bits_of(stop - first)
         count = 0
         first_row = tile.first_row
         for reply in replies[tile.first_reply : tile.first_reply + tile.replies]:
             edges = offsets[reply.first_vector :]
             for vector in range(reply.vectors):
-                place = (reply.at + vector * reply.stride) << 1 | reply.in_output
+                place = reply.at + vector * reply.stride + reply.in_output * output_at
                 for index in range(edges[vector], edges[vector + 1]):
                     words[count] = (rows[index] - first_row) << shift | (index - first)
                     places[index - first] = place
                     count += _is_mine(rows[index], own_share, own_shares)
-        ordered = spare if sort_words(words, spare, counters, count, shift, bits_of(tile.rows)) else words
+        in_spare = sort_words(words, spare, counters, count, shift, bits_of(tile.rows))
+        runs = spare if in_spare else words
+        sources = (words if in_spare else spare)[:count]
+        distinct = _find_runs(runs, shift, places, id_weights[first:], sources, factors)
 
         origin = tile.origin
         width = tile.width
         ahead = rows_ahead(2 * tile.width)
         low_bits = (1 << shift) - 1
-        adds = False
-        for index in range(count):
-            soon = ordered[min(index + ahead, count - 1)]
-            soon_row = first_row + (soon >> shift)
-            place = places[soon & low_bits]
-            soon_at = origin + soon_row * width
-            soon_gradient = place >> 1
-            coming = output if place & 1 else arena
+        begin = 0
+        for number in range(distinct):
+            row = first_row + (runs[number] >> shift)
+            end = (runs[number] & low_bits) + 1
+            soon_row = first_row + (runs[min(number + ahead, distinct - 1)] >> shift)
             if rule.squares_per_row:
                 prefetch(squares, soon_row)
+            sum_rows(sums, 0, width, False, arena, 0, 1, sources, factors, begin, end, ahead)
+            at = origin + row * width
+            step_row(weights, momenta, squares, row, at, width, sums, 0, rule, at, origin + soon_row * width)
+            begin = end
 
-            word = ordered[index]
-            place = places[word & low_bits]
-            factor = _weight(id_weights, first + (word & low_bits))
-            gradient = output if place & 1 else arena
-            gradient_at = place >> 1
-            is_last = index + 1 == count or ordered[index + 1] >> shift != word >> shift
-            if is_last and not adds:
-                prefetch_row(coming, soon_gradient, width)
-            else:
-                put_row(sums, 0, gradient, gradient_at, width, factor, adds, coming, soon_gradient)
-                gradient = sums
-                gradient_at = 0
-                factor = np.float32(1)
-            if is_last:
-                row = first_row + (word >> shift)
-                at = origin + row * width
-                step_row(
-                    weights,
-                    momenta,
-                    squares,
-                    row,
-                    at,
-                    width,
-                    gradient,
-                    gradient_at,
-                    factor,
-                    rule,
-                    at,
-                    soon_at,
-                )
-            elif soon >> shift != word >> shift:
-                prefetch_state(weights, momenta, squares, soon_at, width, rule)
-            adds = not is_last
+
+@helper
+def _find_runs(
+    words: Array, shift: int, places: Array, weights: Array, sources: Array, factors: Array
+) -> int:
+    """Puts the gradients' places and the ids' weights in the order of the sorted words, and counts the rows.
+
+    The first words are overwritten, one for each row: `row << shift | the index of its last source`.
+    """
+    low_bits = (1 << shift) - 1
+    number = 0
+    row = words[0] >> shift
+    for index in range(len(sources)):
+        word = words[index]
+        sources[index] = places[word & low_bits]
+        if len(factors):
+            factors[index] = weights[word & low_bits]
+        number += word >> shift != row
+        row = word >> shift
+        words[number] = row << shift | index
+    return number + 1 if len(sources) else 0
 
 
 @kernel
@@ -285,7 +280,7 @@ def _add_gradients(
                 # Another share's row must not be fetched: that would take it out of its own core's cache.
                 soon_at = origin + (soon if _is_mine(soon, share, shares) else row) * width
                 if _is_mine(row, share, shares):
-                    own_factor = factor * _weight(id_weights, index)
+                    own_factor = factor * factor_of(id_weights, index)
                     put_row(
                         target, origin + row * width, gradient, at, width, own_factor, True, target, soon_at
                     )
@@ -320,7 +315,6 @@ def _apply(
                     width,
                     sums,
                     at,
-                    np.float32(1),
                     rule,
                     in_tile * width,
                     at,
@@ -368,8 +362,3 @@ def _work_before(tile: Record, replies: Array, offsets: Array) -> tuple[int, int
 @helper
 def _is_mine(row: int, share: int, shares: int) -> bool:
     return shares == 1 or np.uint32(row >> _RUN_BITS) % np.uint32(shares) == share
-
-
-@helper
-def _weight(id_weights: Array, index: int) -> np.float32:
-    return id_weights[index] if len(id_weights) else np.float32(1)

@@ -178,7 +178,9 @@ def with_replaced_buffers(group):
 
     def starting_at_a_half(register, keep, *arguments, **named):
         def filled(name, buffer):
-            keep(name, torch.nn.Parameter(torch.full_like(buffer, 0.5)) if name == "momentum1_host" else buffer)
+            keep(
+                name, torch.nn.Parameter(torch.full_like(buffer, 0.5)) if name == "momentum1_host" else buffer
+            )
 
         make_buffers(register, filled, *arguments, **named)
 

@@ -21,10 +21,10 @@ from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, ou
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
-from coshard_torch.adapter.fsdp import GuardedTable
 from coshard_torch.adapter.inputs import BatchReader, Expansion
 from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
+from coshard_torch.adapter.parameters import TableModule
 from coshard_torch.adapter.pipelines import Caller
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
@@ -78,7 +78,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.path = path
         self._numbers = {config.name: number for number, config in enumerate(configs)}
         self._tables = [
-            GuardedTable(state_dicts, number, not optimizer.frozen)
+            TableModule(state_dicts, number, not optimizer.frozen)
             for number, optimizer in enumerate(engine.optimizers)
         ]
         self._table_name_to_config = {config.name: config for config in configs}

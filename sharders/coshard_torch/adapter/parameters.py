@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from coshard.errors import InputError
 from coshard_torch.adapter.aliases import Aliases
@@ -53,6 +54,15 @@ class TableModule(nn.Module):
         if not self._store.optimizers[number].external:
             mark_as_fused(self.weight, OwnOptimizer(state_dicts, number, self.weight))
         self.follow()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 would take the weight for one that is equal on all ranks."""
+        if name == "weight" and isinstance(value, DTensor):
+            raise InputError(
+                f"table {self._store.tables[self._number].name!r} is sharded already; call fully_shard on "
+                "the dense modules only, or pass the tables' parameters as its ignored_params"
+            )
+        super().__setattr__(name, value)
 
     def follow(self) -> None:
         """Points the weight at the table's present tiles. It stays the same object, for those who hold it."""

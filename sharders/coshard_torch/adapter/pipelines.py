@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from coshard.errors import InputError
+from coshard_torch.adapter.live_state import LiveTensor
 from coshard_torch.upstream import pipelines
 
 
@@ -62,6 +63,11 @@ def _refuse_settings(pipeline: object, ranks: int) -> None:
         raise InputError(
             f"{name} asks for the backward pass as one graph, and the tables are updated between graphs; "
             'before you make the pipeline, set model._compiled_autograd_options = {"fullgraph": False}'
+        )
+    if any(isinstance(each, LiveTensor) for each in pipelines.stashed_parameters(pipeline)):
+        raise InputError(
+            f"{name} would free the tables' optimizer state, which their update needs; "
+            "give it only the dense optimizer"
         )
     if pipelines.looks_up_in_thread(pipeline) and ranks > 1:
         raise InputError(

@@ -56,6 +56,13 @@ def steps_in_hook(pipeline: Any) -> bool:
     return _is_a(pipeline, "TrainPipelineSparseDistBwdOpt")
 
 
+def stashed_parameters(pipeline: Any) -> list[torch.Tensor]:
+    """Those whose optimizer state it frees between steps."""
+    if not _is_a(pipeline, "TrainPipelineSparseDistOptStash"):
+        return []
+    return [parameter for group in pipeline._optimizer.param_groups for parameter in group["params"]]
+
+
 def moves_output(pipeline: Any) -> bool:
     """Whether it calls `to` on whatever a collection gives."""
     return _is_a(pipeline, "EvalPipelineCPUSparse")

@@ -261,6 +261,19 @@ def test_any_other_hook_on_the_backward_exchange_runs_before_the_update():
     run_ranks(2, hooks_the_backward_exchange)
 
 
+def stashes_the_tables_state(group):
+    lend_host_streams()
+    model = sharded_clicks("sum", group)
+    pipeline = stashing(STASHING, model, model.fused_optimizer, group.device)
+    with pytest.raises(InputError, match=r"OptStash .* give it only the dense optimizer"):
+        pipeline.progress(iter(batches(group, STEPS)))
+
+
+@needs(STASHING)
+def test_a_pipeline_that_would_free_the_tables_optimizer_state_is_refused():
+    run_ranks(2, stashes_the_tables_state)
+
+
 def looks_up_in_a_thread(group):
     lend_host_streams()
     model = sharded_clicks("sum", group).eval()

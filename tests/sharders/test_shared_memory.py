@@ -68,10 +68,15 @@ def for_many_rounds(group):
             pending.wait()
     assert pool_bytes() <= 8 * MIB
     assert set(Path("/dev/shm").iterdir()) <= in_shm
-    # No socket has room for so many notes, and neither rank reads one before it has written them all.
     small = [2000 * (peer != group.rank) for peer in range(2)]
-    started = [transport.start_exchange(torch.full((2000,), float(n)), small, small) for n in range(200)]
-    assert [int(each.wait()[0]) for each in started] == list(range(200))
+    # One rank sends a hundred while the other reads none. No socket has room for a thousand.
+    for count, is_late in [(100, group.rank), (1000, False)]:
+        if is_late:
+            group.barrier()
+        started = [transport.start_exchange(torch.full((2000,), n / 1), small, small) for n in range(count)]
+        if not is_late and count == 100:
+            group.barrier()
+        assert [int(each.wait()[0]) for each in started] == list(range(count))
 
 
 def test_memory_stays_flat_and_private_even_if_messages_are_dropped():
@@ -85,10 +90,10 @@ def test_a_pool_reuses_its_gaps_and_gives_back_what_one_large_batch_took():
     second[:] = 7
     view = first[5:]
     del first
-    assert pool.offset_of(pool.allocate(9).ctypes.data) == 2 * MIB
+    assert pool.offset_of(pool.allocate(9)) == 2 * MIB
     del view
     for _ in range(2048):
-        assert pool.offset_of(pool.allocate(MIB).ctypes.data) == 0
+        assert pool.offset_of(pool.allocate(MIB)) == 0
     assert 512 * os.fstat(pool.descriptor).st_blocks == 2 * MIB
     assert (second == 7).all()
 

@@ -62,8 +62,8 @@ class Pool:
         weakref.finalize(array, self._freed.append, block).atexit = False
         return array
 
-    def offset_of(self, address: int) -> int | None:
-        offset = address - self._address
+    def offset_of(self, array: Bytes) -> int | None:
+        offset: int = array.ctypes.data - self._address
         return offset if 0 <= offset < len(self._mapping) else None
 
     def trim(self) -> None:

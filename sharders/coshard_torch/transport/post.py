@@ -11,9 +11,8 @@ import select
 import socket
 import struct
 import threading
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +20,15 @@ from coshard.errors import CoshardError
 from coshard_torch.transport.peers import Peer
 from coshard_torch.transport.pool import Bytes, Pool
 
-MOST_IN_A_NOTE = 8192
-# A note has the message's number, where its part lies in the pool, and its size.
-_NOTE = struct.Struct("qqq")
+MOST_IN_A_NOTE = 2**16
+# Past this many unread bytes, small parts go by the pool too. A full socket would make its sender wait.
+_MOST_UNREAD = 3 * 2**15
+# A note has the message's number, where its part lies in the pool, and its size. It ends with how many bytes
+# its writer has read in all.
+_NOTE = struct.Struct("qqqq")
 # In place of an offset: the bytes follow the note, or the note says that a part has been copied.
 _FOLLOWS = -1
 _COPIED = -2
-# Waking a process that sleeps takes longer than most peers do to arrive.
-_SECONDS_BEFORE_SLEEPING = 2e-4
 
 
 class Post:
@@ -39,8 +39,6 @@ class Post:
         self._lines = {rank: _Line(rank, peer, timeout) for rank, peer in peers.items()}
         self._lock = threading.Lock()
         self._sent = 0
-        # The garbage collector may add to this at any moment, even while the lock is held.
-        self.unwanted: list[int] = []
 
     def allocate(self, size: int) -> Bytes:
         """What the peers have copied by now is free again."""
@@ -48,53 +46,52 @@ class Post:
             self._catch_up()
         return self.pool.allocate(size)
 
-    def send(self, parts: Mapping[int, Bytes], senders: list[int]) -> int:
-        """Gives the message's number. A part that lies in the pool must not be written any more.
-
-        `senders` are the ranks that have a part for this one.
-        """
+    def send(self, parts: Mapping[int, Bytes]) -> int:
+        """Gives the message's number. A part that lies in the pool must not be written any more."""
         with self._lock:
             self._catch_up()
             self._sent += 1
-            for rank in senders:
-                self._lines[rank].expected.add(self._sent)
             for rank, part in parts.items():
-                self._send_part(self._lines[rank], part)
+                line = self._lines[rank]
+                if line.has_room_for(part):
+                    line.write(self._sent, _FOLLOWS, len(part), part)
+                else:
+                    self._lend(line, part)
             return self._sent
 
-    def receive(self, number: int, rank: int, size: int, use: Callable[[Bytes], object]) -> None:
-        """Waits for that rank's part, and lends it to `use`."""
+    def receive(self, number: int, rank: int, landing: Bytes, put: Callable[[Bytes, Bytes], object]) -> None:
+        """Waits for that rank's part, and calls `put(landing, part)`."""
         with self._lock:
             line = self._lines[rank]
             part = line.wait_for(number)
-            if len(part) != size:
+            if len(part) != len(landing):
                 raise CoshardError(
-                    f"rank {rank} sent {len(part):,} bytes where {size:,} were expected; "
+                    f"rank {rank} sent {len(part):,} bytes where {len(landing):,} were expected; "
                     "every rank must call the same collections in the same order"
                 )
-            use(part)
+            put(landing, part)
             line.finish(number)
 
-    def _send_part(self, line: _Line, part: Bytes) -> None:
-        if len(part) <= MOST_IN_A_NOTE:
-            line.write(_NOTE.pack(self._sent, _FOLLOWS, len(part)) + part.tobytes())
-            return
-        if self.pool.offset_of(part.ctypes.data) is None:
+    def drop(self, number: int, rank: int) -> None:
+        """For a part that will not be received. The garbage collector may call it at any moment."""
+        self._lines[rank].unwanted.add(number)
+
+    def _lend(self, line: _Line, part: Bytes) -> None:
+        offset = self.pool.offset_of(part)
+        if offset is None:
             copy = self.pool.allocate(len(part))
             copy[:] = part
-            part = copy
-        line.lent[self._sent] = part
-        line.write(_NOTE.pack(self._sent, self.pool.offset_of(part.ctypes.data), len(part)))
+            self._lend(line, copy)
+        else:
+            line.lent[self._sent] = part
+            line.write(self._sent, offset, len(part))
 
     def _catch_up(self) -> None:
-        while self.unwanted:
-            number = self.unwanted.pop()
-            for line in self._lines.values():
-                line.expected.discard(number)
         for line in self._lines.values():
-            line.read_all()
-            for number in [each for each in line.arrived if each <= self._sent and each not in line.expected]:
-                line.finish(number)
+            if line.lent or line.unwanted:
+                line.read_all()
+                for number in line.unwanted.intersection(line.arrived):
+                    line.finish(number)
 
 
 class _Line:
@@ -103,68 +100,79 @@ class _Line:
     def __init__(self, rank: int, peer: Peer, timeout: float) -> None:
         self.lent: dict[int, Bytes] = {}
         self.arrived: dict[int, Bytes] = {}
-        self.expected: set[int] = set()
+        self.unwanted: set[int] = set()
+        self._borrowed: set[int] = set()
         self._rank = rank
         self._memory = peer.memory
         self._timeout = timeout
         self._has_ended = False
+        self._written = 0
+        self._read = 0
+        self._read_by_peer = 0
         self._connection = peer.connection
         self._connection.setblocking(False)
+        self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _MOST_UNREAD)
         self._readable = _poll_for(peer.connection, select.POLLIN)
         self._writable = _poll_for(peer.connection, select.POLLIN | select.POLLOUT)
 
+    def has_room_for(self, part: Bytes) -> bool:
+        return len(part) <= min(MOST_IN_A_NOTE, _MOST_UNREAD - self._written + self._read_by_peer)
+
     def wait_for(self, number: int) -> Bytes:
-        began = time.monotonic()
         while number not in self.arrived:
             if self._has_ended:
                 raise CoshardError(f"rank {self._rank} has ended, and this rank was waiting for its message")
-            if time.monotonic() - began > _SECONDS_BEFORE_SLEEPING:
-                self._sleep(self._readable, began)
-            self.read_all()
+            self._sleep(self._readable)
+            self._read_one()
         return self.arrived[number]
 
     def finish(self, number: int) -> None:
-        self.expected.discard(number)
-        if len(self.arrived.pop(number)) > MOST_IN_A_NOTE:
-            self.write(_NOTE.pack(number, _COPIED, 0))
+        del self.arrived[number]
+        self.unwanted.discard(number)
+        if number in self._borrowed:
+            self._borrowed.remove(number)
+            self.write(number, _COPIED, 0)
 
-    def write(self, note: bytes) -> None:
-        """A peer that has ended may have had all that it needed, so only a wait for it is an error."""
-        began = time.monotonic()
-        with suppress(ConnectionError):
-            while not self._tries_to_write(note):
+    def write(self, number: int, offset: int, size: int, *following: Bytes) -> None:
+        note: list[Any] = [_NOTE.pack(number, offset, size, self._read), *following]
+        while True:
+            try:
+                self._written += self._connection.sendmsg(note, (), socket.MSG_NOSIGNAL)
+            except BlockingIOError:
                 # The peer may itself be waiting for room to write.
                 self.read_all()
-                self._sleep(self._writable, began)
+                self._sleep(self._writable)
+                continue
+            except ConnectionError:
+                # A peer that has ended may have had all that it needed, so only a wait for it is an error.
+                pass
+            return
 
     def read_all(self) -> None:
         while not self._has_ended and self._readable.poll(0):
-            # If a peer ends with notes unread, a reset comes before the notes that it had written.
-            with suppress(ConnectionResetError):
-                self._take(self._connection.recv(_NOTE.size + MOST_IN_A_NOTE))
+            self._read_one()
 
-    def _take(self, note: bytes) -> None:
+    def _read_one(self) -> None:
+        try:
+            note = self._connection.recv(_NOTE.size + MOST_IN_A_NOTE)
+        except ConnectionResetError:
+            # If a peer ends with notes unread, this comes before the notes that it had written.
+            return
         if not note:
             self._has_ended = True
             return
-        number, offset, size = _NOTE.unpack_from(note)
+        self._read += len(note)
+        number, offset, size, self._read_by_peer = _NOTE.unpack_from(note)
         if offset == _COPIED:
             del self.lent[number]
         elif offset == _FOLLOWS:
-            self.arrived[number] = np.frombuffer(note, np.uint8, offset=_NOTE.size)
+            self.arrived[number] = np.frombuffer(note, np.uint8, size, _NOTE.size)
         else:
             self.arrived[number] = self._memory[offset : offset + size]
+            self._borrowed.add(number)
 
-    def _tries_to_write(self, note: bytes) -> bool:
-        try:
-            self._connection.send(note, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _sleep(self, until: select.poll, began: float) -> None:
-        left = began + self._timeout - time.monotonic()
-        if left <= 0 or not until.poll(min(1000 * left, 2**31 - 1)):
+    def _sleep(self, until: select.poll) -> None:
+        if not until.poll(min(1000 * self._timeout, 2**31 - 1)):
             raise CoshardError(
                 f"rank {self._rank} has not answered within the group's timeout of {self._timeout:g} s"
             )

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from coshard.schedule.channel import Message
 from coshard_torch.comm.group import Group, Pending
+from coshard_torch.transport.codecs import Codec
 from coshard_torch.transport.pool import Bytes
 from coshard_torch.transport.post import MOST_IN_A_NOTE, Post
-from coshard_torch.transport.transport import Transport
+from coshard_torch.transport.transport import InFlight, Transport
 
 # gloo's all-reduce cuts a tensor into segments of at most this size, and gives each rank at least two.
 _GLOO_SEGMENT_BYTES = 2**20
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class SharedMemoryTransport(Transport):
@@ -37,77 +37,100 @@ class SharedMemoryTransport(Transport):
             return super().buffer(count, dtype)
         return torch.from_numpy(self._post.allocate(count * dtype.itemsize)).view(dtype)
 
+    def start(self, buffer: Tensor, message: Message, codec: Codec | None = None) -> InFlight:
+        if codec is not None:
+            return super().start(buffer, message, codec)
+        whole = _bytes_of(buffer)
+        sent = _parts(whole, message.outgoing.start, message.send_sizes, buffer.itemsize)
+        received = _parts(whole, message.incoming.start, message.receive_sizes, buffer.itemsize)
+        return _Round(self._post, sent, received)
+
     def start_exchange(
         self, outgoing: Tensor, send: Sequence[int], receive: Sequence[int], landing: Tensor | None = None
     ) -> Pending[Tensor]:
         result = outgoing.new_empty(sum(receive)) if landing is None else landing
-        sent = _parts(outgoing.contiguous(), send)
-        received = _parts(result, receive)
+        sent = _parts(_bytes_of(outgoing), 0, send, outgoing.itemsize)
+        received = _parts(_bytes_of(result), 0, receive, result.itemsize)
         if (own := sent.pop(self.group.rank, None)) is not None:
             received.pop(self.group.rank)[:] = own
-        return Pending([self._start(sent, received)], result)
+        return Pending([_Round(self._post, sent, received)], result)
 
     def start_sum(self, values: Tensor) -> Pending[Tensor]:
-        """Each rank adds up one share, and hands it to the others."""
-        shares = _parts(values, _gloo_shares(values, self.group.size))
-        own = shares.pop(self.group.rank, None)
+        rank = self.group.rank
+        ranks = self.group.size
+        whole = _bytes_of(values)
+        if ranks == 2 and len(whole) <= MOST_IN_A_NOTE:
+            # Two terms have one sum in either order, so a single round will do.
+            return Pending([_Round(self._post, {1 - rank: whole.copy()}, {1 - rank: whole}, _add)], values)
+        shares = _parts(whole, 0, _gloo_shares(values, ranks), values.itemsize)
+        own = shares.pop(rank, None)
         # As round gloo's ring, the sum begins with the rank before this one, and ends with this one.
-        others = [(self.group.rank - step) % self.group.size for step in range(1, self.group.size)]
-        terms = _Arrival(self._post, shares, {} if own is None else dict.fromkeys(others, len(own)))
-
-        def finish() -> None:
-            if own is not None:
-                _add_up(terms, others, own.view(np.float32))
-            self._start({} if own is None else dict.fromkeys(others, own), shares).wait()
-
-        return Pending([_Once(finish)], values)
-
-    def _start(self, sent: Mapping[int, Bytes], received: Mapping[int, Bytes]) -> _Once:
-        arrival = _Arrival(self._post, sent, {rank: len(part) for rank, part in received.items()})
-
-        def finish() -> None:
-            for rank, part in received.items():
-                arrival.use(rank, partial(np.copyto, part))
-
-        return _Once(finish)
+        others = [] if own is None else [(rank - step) % ranks for step in range(1, ranks)]
+        return Pending([_Sum(self._post, shares, whole[:0] if own is None else own, others)], values)
 
 
-class _Arrival:
+class _Round:
     """Making it sends a message. If it is dropped, the peers are told that their parts are not needed."""
 
-    def __init__(self, post: Post, sent: Mapping[int, Bytes], sizes: Mapping[int, int]) -> None:
+    def __init__(
+        self,
+        post: Post,
+        sent: Mapping[int, Bytes],
+        received: Mapping[int, Bytes],
+        put: Callable[[Bytes, Bytes], object] = np.copyto,
+    ) -> None:
         self._post = post
-        self._sizes = dict(sizes)
-        self._number = post.send(sent, list(sizes))
-
-    def use(self, rank: int, action: Callable[[Bytes], object]) -> None:
-        self._post.receive(self._number, rank, self._sizes[rank], action)
-        del self._sizes[rank]
-
-    def __del__(self) -> None:
-        if self._sizes and hasattr(self, "_number"):
-            self._post.unwanted.append(self._number)
-
-
-class _Once:
-    """Like a process group's work, it may be waited for again."""
-
-    def __init__(self, finish: Callable[[], None]) -> None:
-        self._finish: Callable[[], None] | None = finish
+        self._put = put
+        self._awaited: dict[int, Bytes] = {}
+        self._number = post.send(sent)
+        self._awaited.update(received)
 
     def wait(self) -> None:
-        if self._finish:
-            self._finish()
-            self._finish = None
+        for rank, landing in list(self._awaited.items()):
+            self._post.receive(self._number, rank, landing, self._put)
+            del self._awaited[rank]
+
+    def __del__(self) -> None:
+        for rank in self._awaited:
+            self._post.drop(self._number, rank)
 
 
-def _parts(tensor: Tensor, sizes: Sequence[int]) -> dict[int, Bytes]:
-    """By rank, those that are not empty."""
-    if not len(tensor):
-        return {}
-    whole = tensor.detach().view(torch.uint8).numpy()
-    edges = accumulate((size * tensor.itemsize for size in sizes), initial=0)
-    return {rank: whole[start:stop] for rank, (start, stop) in enumerate(pairwise(edges)) if stop > start}
+class _Sum:
+    """Each rank adds up its `own` share from the `others`, in that order, and then hands it to them."""
+
+    def __init__(self, post: Post, shares: Mapping[int, Bytes], own: Bytes, others: Sequence[int]) -> None:
+        self._post = post
+        self._shares = shares
+        self._own = own
+        self._others = others
+        # Adding to minus zero changes no bit of any number.
+        self._total = np.full_like(own.view(np.float32), -0.0).view(np.uint8) if len(others) > 1 else own
+        self._terms = _Round(post, shares, dict.fromkeys(others, self._total), _add)
+        self._sums: _Round | None = None
+
+    def wait(self) -> None:
+        if self._sums is None:
+            self._terms.wait()
+            if self._total is not self._own:
+                _add(self._own, self._total)
+            self._sums = _Round(self._post, dict.fromkeys(self._others, self._own), self._shares)
+        self._sums.wait()
+
+
+def _bytes_of(tensor: Tensor) -> Bytes:
+    return tensor.view(torch.uint8).numpy() if tensor.numel() else _NO_BYTES
+
+
+def _parts(whole: Bytes, first: int, sizes: Sequence[int], itemsize: int) -> dict[int, Bytes]:
+    """By rank, those that are not empty. They follow each other from the value `first` on."""
+    parts = {}
+    start = first * itemsize
+    for rank, size in enumerate(sizes):
+        if size:
+            stop = start + size * itemsize
+            parts[rank] = whole[start:stop]
+            start = stop
+    return parts
 
 
 def _gloo_shares(values: Tensor, ranks: int) -> list[int]:
@@ -117,18 +140,8 @@ def _gloo_shares(values: Tensor, ranks: int) -> list[int]:
     return [min(max(len(values) - rank * share, 0), share) for rank in range(ranks)]
 
 
-def _add_up(terms: _Arrival, order: Sequence[int], own: Any) -> None:
-    if len(order) == 1:
-        terms.use(order[0], partial(_add, own))
-        return
-    total = np.empty_like(own)
-    terms.use(order[0], partial(np.copyto, total.view(np.uint8)))
-    for rank in order[1:]:
-        terms.use(rank, partial(_add, total))
-    _add(own, total)
-
-
-def _add(total: Any, term: Any) -> None:
+def _add(total: Bytes, term: Bytes) -> None:
+    floats = total.view(np.float32)
     # Under a GradScaler, gradients overflow as a matter of course.
     with np.errstate(all="ignore"):
-        total += term.view(np.float32)
+        floats += term.view(np.float32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,17 +15,21 @@ from coshard_torch.primitives.data import allocate
 from coshard_torch.transport.codecs import Codec
 
 
-@dataclass(frozen=True)
-class InFlight:
+class InFlight(Protocol):
     """A message under way."""
 
+    def wait(self) -> None:
+        """On an accelerator it is the stream that waits, and not the host."""
+
+
+@dataclass(frozen=True)
+class _Exchange:
     pending: Pending[Tensor]
     landing: Tensor
     sizes: Sequence[int]
     codec: Codec | None
 
     def wait(self) -> None:
-        """On an accelerator it is the stream that waits, and not the host."""
         arrived = self.pending.wait()
         if self.codec:
             self.landing.copy_(self.codec.decode(arrived, self.sizes))
@@ -60,7 +65,7 @@ class Transport:
                 send=[codec.encoded_size(size) for size in message.send_sizes],
                 receive=[codec.encoded_size(size) for size in message.receive_sizes],
             )
-        return InFlight(pending, landing, message.receive_sizes, codec)
+        return _Exchange(pending, landing, message.receive_sizes, codec)
 
     def start_exchange(
         self, outgoing: Tensor, send: Sequence[int], receive: Sequence[int], landing: Tensor | None = None

@@ -17,6 +17,7 @@ from coshard.planning.space import Space
 from coshard.search.solve import Progress, bound_of, quiet, solve
 from coshard.targets import target_named
 from coshard.topology.machine import Machine
+from coshard.topology.settling import with_cpu_profile
 from coshard.workload.model import Workload
 from coshard.workload.table import TargetName
 
@@ -32,6 +33,8 @@ class Attempt(NamedTuple):
 def draft(workload: Workload, machine: Machine, target: TargetName, mix_types: bool = True) -> Plan:
     """A plan with its inputs checked and no layouts yet."""
     runner = target_named(target)
+    if not runner.is_stock:
+        machine = with_cpu_profile(machine)
     runner.check_inputs(workload, machine)
     return Plan(workload, machine, target, {}, workload.exchange_dtype, mix_types and runner.offers_one_type)
 

@@ -24,6 +24,8 @@ _KERNEL_LIMITS: dict[str, dict[str, Any]] = {
     "npu": {"width_multiple": 8, "max_width": 4096},
 }
 _DEFAULTS = CAPACITIES | {name: float(v) for name, v in OPTIONAL_ARGUMENTS.items() if isinstance(v, float)}
+_SHAPE = {"compute_device", "world_size", "local_world_size"}
+_CPU_PRESET = "cpu-measured"
 # A profile's rates are taken to be for the default `bwd_compute_multiplier`. Another one scales these.
 _BACKWARD_RATES = ("update_id", "update_byte", "gradient_byte", "replica_id", "replica_byte")
 
@@ -97,6 +99,30 @@ def settle(
     ):
         more["rates"] = more.get("rates", profile.rates).scaled(slower, only=_BACKWARD_RATES)
     return machine.model_copy(update=more)
+
+
+def with_cpu_profile(machine: Machine) -> Machine:
+    """CPU ranks that have no profile take a measured one, since TorchRec's defaults are a GPU's links.
+
+    A figure that the topology has changed from its default stays.
+    """
+    if not machine.on_cpu or machine.hardware is not None or machine.rates is not None:
+        return machine
+    profile = HardwareProfile.preset(_CPU_PRESET)
+    assert profile.rates and profile.ddr_mem_bw
+    stated = {
+        name: value
+        for name, value in machine.model_dump(exclude_defaults=True, exclude=_SHAPE).items()
+        if value not in (_DEFAULTS.get(name), (_DEFAULTS.get(name),))
+    }
+    changes: dict[str, Any] = {}
+    if "intra_host_bw" in stated:
+        changes["all_reduce_bw"] = None
+    if "ddr_mem_bw" in stated:
+        changes["rates"] = profile.rates.scaled(profile.ddr_mem_bw / machine.ddr_mem_bw)
+    return settle(
+        "cpu", machine.world_size, machine.local_world_size, stated, profile.model_copy(update=changes)
+    )
 
 
 def needed_figures(machine: Machine) -> list[str]:

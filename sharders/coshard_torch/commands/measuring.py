@@ -75,7 +75,8 @@ def measure_collectives(group: Group, local: int, scale: float) -> dict[str, Lin
         "broadcast": (group.broadcast, float(size > 1)),
     }
     messages = [
-        torch.zeros(size * max(1, int(n * scale) // size), device=group.device) for n in (0, *_MESSAGE_VALUES)
+        transport.buffer(size * max(1, int(n * scale) // size), torch.float32).zero_()
+        for n in (0, *_MESSAGE_VALUES)
     ]
     return {
         name: fit_link(

@@ -1,6 +1,7 @@
 """One step of an `UpdateRule` on one row."""
 
 from coshard_torch.kernels.numba.kernels import Array, helper
+from coshard_torch.kernels.numba.rows import LINE
 from coshard_torch.kernels.numba.simd import (
     LANES,
     load,
@@ -44,7 +45,24 @@ def step_row(
             sums = sums + change * change
         squares[row] = rule.squares_kept * squares[row] + rule.squares_gain * total(sums) / width
         rate = rate / (square_root(spread(rule.squares_correction * squares[row])) + spread(rule.eps))
-    for column in range(0, width, LANES):
+    first_column = 0
+    if weights.itemsize == 4 and not (rule.has_momenta or rule.l2_decay or rule.weights_kept != 1):
+        # The usual optimizers take their whole cache lines without the tests that the general rule needs.
+        first_column = width & -LINE
+        is_adagrad = rule.has_squares and not rule.squares_per_row
+        eps = spread(rule.eps)
+        for line in range(0, first_column, LINE):
+            prefetch(weights, soon_at + line)
+            if is_adagrad:
+                prefetch(squares, soon_at + line)
+            for column in (line, line + LANES):
+                change = scale * load(gradient, gradient_at + column, LANES)
+                if is_adagrad:
+                    sums = load(squares, at + column, LANES) + change * change
+                    store(squares, at + column, LANES, sums)
+                    change = change / (square_root(sums) + eps)
+                store(weights, at + column, LANES, load(weights, at + column, LANES) - rate * change)
+    for column in range(first_column, width, LANES):
         here = at + column
         left = width - column
         prefetch(weights, soon_at + column)

@@ -33,7 +33,8 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
         run(_check, shares, ids, offsets, *tables, summaries)
         if lanes.layers:
             # Memory that a kernel never touches costs nothing, so each share has room for the longest lane.
-            scratch = np.empty((shares, 3, max(COUNTERS, int(found.lanes["ids"].max()))), np.int64)
+            most = max(COUNTERS, len(lanes.parts), int(found.lanes["ids"].max()))
+            scratch = np.empty((shares, 3, most), np.int64)
             given = (ids, floats(batch.weights), offsets)
             made = (part, vector, rows, weights, lengths)
             run(_sort, shares, *given, *tables, lanes.parts.host, lanes.nodes.host, *made, scratch)
@@ -138,40 +139,29 @@ def _sort(
         entry = lane.layer * len(ids) + first
         own_part = part[entry:]
         own_vector = vector[entry:]
+        _locate_all(nodes, lane, ids[first : first + count], own_part, located)
+        # A counting sort. Each part's cursor begins at its first place, and ends after its last.
+        cursors = counters[: lane.parts]
+        cursors[:] = 0
         for index in range(count):
-            own_part[index], located[index] = _locate(nodes, lane, ids[first + index])
-            own_vector[index] = -1
-            if own_part[index] >= 0:
-                tallies[own_part[index]].ids += 1
-        for counts in tallies[: lane.parts]:
-            counts.first_id = entry
-            entry = entry + counts.ids
-            counts.ids = 0
+            cursors[max(own_part[index], 0)] += own_part[index] >= 0
+        for each in range(lane.parts):
+            tallies[each].first_id = entry
+            tallies[each].ids = cursors[each]
+            cursors[each] = entry
+            entry += tallies[each].ids
 
-        # A counting sort, in which each part's count grows again as its ids are placed.
         shift = bits_of(count)
-        for bag in range(lane.bags):
-            for index in range(
-                offsets[lane.first_bag + bag] - first, offsets[lane.first_bag + bag + 1] - first
-            ):
-                if own_part[index] < 0:
-                    continue
-                counts = tallies[own_part[index]]
-                starts_vector = not lane.merges_repeats
-                position = counts.first_id + counts.ids
-                counts.ids += 1
-                rows[position] = located[index]
-                if lane.merges_repeats:
-                    likeness = spot_of(mix(located[index])) if lane.buckets else located[index]
-                    rows[position] = likeness << shift | index
-                if lane.sends_lengths:
-                    at = lane.first_length + own_part[index] * lane.bags + bag
-                    starts_vector = not lengths[at]
-                    lengths[at] += 1
-                    if len(weights):
-                        weights[position] = id_weights[first + index]
-                own_vector[index] = counts.vectors if starts_vector else -1
-                counts.vectors += starts_vector
+        if lane.merges_repeats:
+            _place_words(own_part[:count], located, lane.buckets != 0, shift, cursors, rows, own_vector)
+        elif lane.sends_lengths:
+            edges = offsets[lane.first_bag : lane.first_bag + lane.bags + 1]
+            own_lengths = lengths[lane.first_length :]
+            _place_bags(
+                own_part, located, edges, id_weights, cursors, tallies, rows, weights, own_lengths, own_vector
+            )
+        else:
+            _place_ids(own_part[:count], located, cursors, tallies, rows, own_vector)
 
         for each in range(lane.parts):
             counts = tallies[each]
@@ -185,6 +175,91 @@ def _sort(
                 counts.vectors = counts.ids
             elif lane.sends_lengths and not lane.skips_empty_bags:
                 counts.vectors = lane.bags
+            elif not lane.sends_lengths:
+                counts.vectors = counts.ids
+
+
+@helper
+def _place_words(
+    part: Array, located: Array, is_dynamic: bool, shift: int, cursors: Array, rows: Array, vector: Array
+) -> None:
+    """For repeats to be merged, an id becomes `what it is sorted by << shift | its position`."""
+    for index, own in enumerate(part):
+        vector[index] = -1
+        if own >= 0:
+            likeness = spot_of(mix(located[index])) if is_dynamic else located[index]
+            rows[cursors[own]] = likeness << shift | index
+            cursors[own] += 1
+
+
+@helper
+def _place_ids(
+    part: Array, located: Array, cursors: Array, tallies: Array, rows: Array, vector: Array
+) -> None:
+    """Each id has a vector of its own."""
+    for index, own in enumerate(part):
+        vector[index] = -1
+        if own >= 0:
+            position = cursors[own]
+            cursors[own] = position + 1
+            rows[position] = located[index]
+            vector[index] = position - tallies[own].first_id
+
+
+@helper
+def _place_bags(
+    part: Array,
+    located: Array,
+    edges: Array,
+    id_weights: Array,
+    cursors: Array,
+    tallies: Array,
+    rows: Array,
+    weights: Array,
+    lengths: Array,
+    vector: Array,
+) -> None:
+    """A bag's first id in each part begins a vector. Which those are is random, so nothing branches on it."""
+    bags = len(edges) - 1
+    first = edges[0]
+    for bag in range(bags):
+        for index in range(edges[bag] - first, edges[bag + 1] - first):
+            own = part[index]
+            if own < 0:
+                vector[index] = -1
+                continue
+            position = cursors[own]
+            cursors[own] = position + 1
+            rows[position] = located[index]
+            if len(weights):
+                weights[position] = id_weights[first + index]
+            length = lengths[own * bags + bag]
+            lengths[own * bags + bag] = length + 1
+            begins = np.int64(length == 0)
+            number = tallies[own].vectors
+            tallies[own].vectors = number + begins
+            vector[index] = (number + 1) * begins - 1
+
+
+@helper
+def _locate_all(nodes: Array, lane: Record, ids: Array, part: Array, located: Array) -> None:
+    """Most tables are fixed, and cut into one run of rows for each part. Those need no walk."""
+    root = nodes[lane.root]
+    children = nodes[root.first_child :]
+    has_plain_runs = not lane.buckets and 0 < root.last_block < root.fanout
+    for number in range((root.last_block + 1) * has_plain_runs):
+        has_plain_runs &= not children[number].last_block
+    if not has_plain_runs:
+        for index, asked in enumerate(ids):
+            part[index], located[index] = _locate(nodes, lane, asked)
+        return
+    block = root.block
+    last_block = root.last_block
+    rows = np.uint64(lane.rows)
+    for index, asked in enumerate(ids):
+        run = np.int64(min(np.uint64(asked) // np.uint64(block), np.uint64(last_block)))
+        part[index] = children[run].part if np.uint64(asked) < rows else BAD_ID
+        located[index] = asked - run * block
 
 
 @helper

@@ -1,11 +1,15 @@
 """Whole rows of a flat array: `width` values from `at` on."""
 
+from typing import Any
+
 import numpy as np
 
 from coshard_torch.kernels.numba.kernels import Array, helper
 from coshard_torch.kernels.numba.simd import LANES, address, load, prefetch, spread, store, stream
 
 _LINE_BYTES = 64
+# The fp32 values of a cache line.
+LINE = 2 * LANES
 # A larger buffer has left the caches before it is read.
 _MOST_CACHED_BYTES = 8 * 2**20
 
@@ -34,12 +38,22 @@ def put_row(
     stall.
     """
     factors = spread(factor)
-    for column in range(0, width, LANES):
+    whole_lines = width & -LINE
+    for column in range(0, whole_lines, LINE):
         prefetch(coming, coming_at + column)
-        values = load(source, source_at + column, width - column) * factors
-        if adds:
-            values = values + load(target, at + column, width - column)
-        store(target, at + column, width - column, values)
+        _put_values(target, at + column, source, source_at + column, LANES, factors, adds)
+        _put_values(target, at + column + LANES, source, source_at + column + LANES, LANES, factors, adds)
+    for column in range(whole_lines, width, LANES):
+        prefetch(coming, coming_at + column)
+        _put_values(target, at + column, source, source_at + column, width - column, factors, adds)
+
+
+@helper
+def _put_values(
+    target: Array, at: int, source: Array, source_at: int, left: int, factors: Any, adds: bool
+) -> None:
+    values = load(source, source_at, left) * factors
+    store(target, at, left, values + load(target, at, left) if adds else values)
 
 
 @helper
@@ -55,9 +69,10 @@ def stream_row(
 ) -> None:
     """As `put_row`, but the processor does not first read the lines that it is about to overwrite."""
     factors = spread(factor)
-    for column in range(0, width, LANES):
+    for column in range(0, width, LINE):
         prefetch(source, coming_at + column)
         stream(target, at + column, load(source, source_at + column, LANES) * factors)
+        stream(target, at + column + LANES, load(source, source_at + column + LANES, LANES) * factors)
 
 
 @helper

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from coshard_torch.kernels.numba.kernels import Array, helper
+from coshard_torch.kernels.numba.rows import LINE
 from coshard_torch.kernels.numba.simd import LANES, load, prefetch, spread, store, stream
 
 # A cache line of fp32, as two vectors.
 Line = tuple[Any, Any]
-_LINE = 2 * LANES
 
 
 @helper
@@ -34,22 +34,22 @@ def sum_rows(
     last = len(rows) - 1
     zeros = spread(0.0), spread(0.0)
     column = 0
-    while column + 4 * _LINE <= width:
+    while column + 4 * LINE <= width:
         a = b = c = d = zeros
         for index in range(first, stop):
             here = origin + column + rows[index] * stride
             soon = origin + column + rows[min(index + ahead, last)] * stride
             factor = spread(factor_of(factors, index))
             a = _plus(a, source, here, factor, soon)
-            b = _plus(b, source, here + _LINE, factor, soon + _LINE)
-            c = _plus(c, source, here + 2 * _LINE, factor, soon + 2 * _LINE)
-            d = _plus(d, source, here + 3 * _LINE, factor, soon + 3 * _LINE)
+            b = _plus(b, source, here + LINE, factor, soon + LINE)
+            c = _plus(c, source, here + 2 * LINE, factor, soon + 2 * LINE)
+            d = _plus(d, source, here + 3 * LINE, factor, soon + 3 * LINE)
         _put(target, at + column, a, streams)
-        _put(target, at + column + _LINE, b, streams)
-        _put(target, at + column + 2 * _LINE, c, streams)
-        _put(target, at + column + 3 * _LINE, d, streams)
-        column += 4 * _LINE
-    while column + _LINE <= width:
+        _put(target, at + column + LINE, b, streams)
+        _put(target, at + column + 2 * LINE, c, streams)
+        _put(target, at + column + 3 * LINE, d, streams)
+        column += 4 * LINE
+    while column + LINE <= width:
         a = zeros
         for index in range(first, stop):
             soon = origin + column + rows[min(index + ahead, last)] * stride
@@ -57,7 +57,7 @@ def sum_rows(
                 a, source, origin + column + rows[index] * stride, spread(factor_of(factors, index)), soon
             )
         _put(target, at + column, a, streams)
-        column += _LINE
+        column += LINE
     while column < width:
         rest = spread(0.0)
         for index in range(first, stop):

@@ -19,6 +19,7 @@ from coshard_torch.kernels.numba.rows import (
     prefetch_row,
     put_row,
     rows_ahead,
+    stream_row,
 )
 from coshard_torch.kernels.numba.simd import address, finish_streaming, prefetch
 from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
@@ -114,6 +115,11 @@ def _look_up(
                     prefetch_row(target, at + ahead * stride, width)
                 first = edges[vector]
                 stop = edges[vector + 1]
+                if streams and stop == first + 1:
+                    source = origin + rows[first] * width
+                    soon_at = origin + rows[min(first + ahead, len(rows) - 1)] * width
+                    stream_row(target, at, weights, source, width, factor_of(id_weights, first), soon_at)
+                    continue
                 sum_rows(
                     target, at, width, streams, weights, origin, width, rows, id_weights, first, stop, ahead
                 )

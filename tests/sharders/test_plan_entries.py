@@ -4,10 +4,11 @@ import pytest
 import torch
 from torchrec import PoolingType
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.planner import ParameterConstraints, Topology
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.sharding_plan import (
+    column_wise,
     construct_module_sharding_plan,
     data_parallel,
     get_default_sharders,
@@ -21,7 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import coshard
 import coshard_torch
 from coshard import InputError
-from coshard_torch import Planner
+from coshard_torch import Planner, load_checkpoint, save_checkpoint
 from tests.support.devices import needs_torchrec
 from tests.support.models import TABLES, Model, assert_same_weights, train
 from tests.support.ranks import run_ranks
@@ -134,6 +135,12 @@ def run_by_hand(group):
         assert trained[0] == trained[1]
         assert_same_weights(model, reference, group)
 
+    model = Model(sequences=True)
+    with pytest.raises(InputError, match="no sound kernel for sequences"):
+        DistributedModelParallel(
+            model, plan=by_hand(model, a=table_wise(1), b=table_wise(0)), sharders=coshard_torch.sharders()
+        )
+
     for options, config, message in [
         ({"exchange_dtype": "fp16"}, None, "have no exchange_dtype"),
         (
@@ -156,3 +163,44 @@ def test_a_table_that_is_sharded_on_the_dense_kernel_is_not_imported_as_a_fused_
     model = Model(device="meta")
     with pytest.raises(InputError, match="cannot shard a table on the dense kernel"):
         coshard_torch.import_plan(by_hand(model, a=table_wise(1), b=row_wise()), model, Topology(2, "cpu"))
+
+
+def resumed_on_the_dense_kernel(group, kind, folder):
+    reference = Model()
+    train(reference, None, range(5), optimizers=[kind(reference.parameters(), 0.1, eps=1e-3)])
+    layouts = [table_wise(1), row_wise(), column_wise([1, 0, 1, 1]), data_parallel(), table_wise(0)]
+    for step, entry in enumerate(layouts):
+        model = Model()
+        plan = by_hand(model, a=entry, b=table_wise(step % 2))
+        model = DistributedModelParallel(model, plan=plan, sharders=coshard_torch.sharders())
+        optimizer = kind(model.parameters(), 0.1, eps=1e-3)
+        if not load_checkpoint(folder, model, optimizer, keep_output_order=False):
+            model.load_state_dict(Model().state_dict())
+        train(model, group, [step], optimizers=[optimizer])
+        save_checkpoint(folder, model, optimizer)
+    assert_same_weights(model, reference, group)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_the_state_of_a_table_that_is_sharded_on_the_dense_kernel_loads_under_any_plan(kind, tmp_path):
+    run_ranks(2, resumed_on_the_dense_kernel, kind, tmp_path)
+
+
+@pytest.mark.parametrize("sharders", [get_default_sharders, coshard_torch.sharders], ids=["stock", "ours"])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_on_one_rank_a_data_parallel_table_stays_so(sharders, is_stored):
+    model = Model(device="meta", optimizer=torch.optim.SGD)
+    topology = Topology(1, "cpu")
+    wanted = {"a": ParameterConstraints(["data_parallel"]), "b": ParameterConstraints(["table_wise"])}
+    running = EmbeddingShardingPlanner(topology, constraints=wanted).plan(model, get_default_sharders())
+    start = coshard_torch.import_plan(running, model, topology) if is_stored else running
+    entries = Planner(topology, start_from=start).plan(model, sharders()).plan["sparse"].values()
+    assert [(each.sharding_type, each.compute_kernel) for each in entries] == [
+        ("data_parallel", "dense"),
+        ("table_wise", "fused"),
+    ]
+
+
+def test_tables_that_lose_their_fused_optimizer_on_a_cpu_are_pointed_out():
+    with pytest.warns(UserWarning, match="no adam on a CPU, so 2 tables"):
+        Planner(Topology(2, "cpu")).plan(Model(device="meta", optimizer=torch.optim.Adam))

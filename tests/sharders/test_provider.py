@@ -57,6 +57,17 @@ def test_a_dry_run_plans_each_sku_on_its_own_hardware(sharders):
     assert results["OLD"].planner_error_type.name == "INSUFFICIENT_STORAGE"
 
 
+@needs_torchrec((1, 9), "has no planner interface")
+def test_a_size_in_the_request_counts_even_if_it_is_torchrecs_default():
+    from torchrec.distributed.planner.executor import DefaultPlannerExecutor
+    from torchrec.distributed.planner.types import PlannerSessionContext, ShardingPlanRequest
+
+    provider = coshard_torch.PlannerProvider()
+    request = ShardingPlanRequest(Model(device="meta"), get_default_sharders(), 2, 2, 8, hbm_gb=32)
+    DefaultPlannerExecutor(provider).run("H100", PlannerSessionContext(request=request, results={}))
+    assert provider.planners["H100"].last_plan.machine.hbm_cap == (32 * GIB,)
+
+
 def under_the_executor(group):
     from torchrec.distributed.planner.api import ProductionPlannerOrchestrator
     from torchrec.distributed.planner.executor import DefaultPlannerExecutor

@@ -194,3 +194,27 @@ def with_replaced_buffers(group):
 
 def test_accumulators_start_where_a_framework_has_made_fbgemms_start():
     run_ranks(2, with_replaced_buffers)
+
+
+def wrapped_within_another(group):
+    def started():
+        model = sharded(adagrad(), WHOLE, group)
+        clipping = GradientClippingOptimizer(model.fused_optimizer, GradientClipping.NORM)
+        return model, CombinedOptimizer([GradientClippingOptimizer(clipping, GradientClipping.VALUE)])
+
+    source, saving = started()
+    assert list(saving.state_dict()["state"]) == [[A], [B]][group.rank]
+    target, loading = started()
+    for model in (source, target):
+        coshard_torch.reshard(model, plan_of(TABLES, BY_ROWS, 2))
+    train(source, group, [0])
+    target.load_state_dict(source.state_dict())
+    loading.load_state_dict(saving.state_dict())
+    train(target, group, [1])
+    reference = adagrad()
+    train(reference, None, [0, 1])
+    assert_same_weights(target, reference, group)
+
+
+def test_a_wrapper_within_a_combined_optimizer_has_the_state_of_the_tables_that_a_reshard_brings():
+    run_ranks(2, wrapped_within_another)

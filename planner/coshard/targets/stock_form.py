@@ -13,6 +13,7 @@ from coshard.placement.layout import Layout, Reduction, Region, TableShape
 from coshard.placement.mesh import Mesh
 from coshard.placement.rule import Cut, part_sizes
 from coshard.targets.recipe import Recipe
+from coshard.topology.machine import Machine
 from coshard.workload.table import Table
 
 # The types of TorchRec that can spell each kind of layout, or else come nearest to it. The first is usual.
@@ -58,14 +59,18 @@ class StockSharding:
         return cls(sharding_type, kernel, tuple(shards), cache or None)
 
 
-def nearest_type(table: Table, layout: Layout, pod_ranks: int) -> str:
+def is_lone_copy(table: Table, machine: Machine) -> bool:
+    """On a single rank, only its constraints tell a data-parallel table from a table-wise one."""
+    return machine.world_size == 1 and table.constraints.layouts == ("replicated",)
+
+
+def nearest_type(table: Table, layout: Layout, machine: Machine) -> str:
     """TorchRec's name for any layout. Of several, it is one that the table's constraints name."""
     asked = table.constraints.layouts or ()
-    if table.dense_kernel or asked == ("replicated",):
-        # On a single rank, that cannot be told from the layout.
+    if table.dense_kernel or is_lone_copy(table, machine):
         return "data_parallel"
     types = _TYPES[kind_of(layout, table.shape)]
-    if len({rank // pod_ranks for rank in layout.ranks}) > 1:
+    if len({rank // machine.pod_ranks for rank in layout.ranks}) > 1:
         types = tuple(each for each in types if not each.startswith("table_"))
     return next((each for each in types if each in asked), types[0])
 

@@ -13,7 +13,7 @@ from coshard.placement.layout import Layout, Strip
 from coshard.placement.rule import Cut, part_sizes
 from coshard.targets.base import Target
 from coshard.targets.recipe import Recipe, divisors, even_widths, ladder
-from coshard.targets.stock_form import StockSharding
+from coshard.targets.stock_form import StockSharding, is_lone_copy
 from coshard.topology.machine import Machine
 from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.model import Workload
@@ -21,7 +21,7 @@ from coshard.workload.table import Table, TargetName
 
 _ROW_SPLITS = {"row_wise", "table_row_wise", "co_sharded", "grid"}
 _MOST_BANDS = 32
-_OPTIMIZERS_ON_CPU = (None, "sgd", "adagrad", "rowwise_adagrad")
+OPTIMIZERS_ON_CPU = (None, "sgd", "adagrad", "rowwise_adagrad")
 # fbgemm's kernels are quickest at whole blocks of 128 columns, and next at half blocks.
 _BLOCKS = (128, 64)
 NO_DYNAMIC_TABLES = (
@@ -89,7 +89,7 @@ class TorchRec(Target):
             f"fbgemm needs a width that is a multiple of {multiple}, not {table.embedding_dim}; "
             f"widen it to {padded}, or use Coshard's sharders": is_fused and padded > table.embedding_dim,
             "fbgemm has no Adam, LAMB or LARS on CPU; use another optimizer, or Coshard's sharders": (
-                is_fused and machine.on_cpu and table.optimizer not in _OPTIMIZERS_ON_CPU
+                is_fused and machine.on_cpu and table.optimizer not in OPTIMIZERS_ON_CPU
             ),
             f"it has no {recipe.exchange} exchange": recipe.exchange != "dense",
             f"fbgemm does not take bands of width {', '.join(map(str, sorted(widths)))}": (
@@ -141,7 +141,7 @@ class TorchRec(Target):
     ) -> str:
         """Where several of TorchRec's types spell one layout, it is one that the constraints allow."""
         asked = table.constraints.layouts or ()
-        if copies > 1:
+        if copies > 1 or (table.pooled and is_lone_copy(table, machine)):
             return "data_parallel"
         if parts > 1 and is_relayed:
             return "grid_shard" if bands > 1 else "table_row_wise"

@@ -10,12 +10,13 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.upstream.torch import ChangingShardedTensor, Shard, ShardMetadata
-from coshard_torch.upstream.torchrec import is_in_optimizers_state_dict
+from coshard_torch.upstream.torchrec import is_in_optimizers_state_dict, wrapper_being_made
 
 
 @dataclass(frozen=True)
@@ -79,26 +80,43 @@ class OfOwnTables(UserDict[Any, Any]):
 
     Scripts expect to meet only the tables of which this rank has a shard, as under stock sharders. But all
     ranks load a table together, so TorchRec's `state_dict` and `load_state_dict` are shown every one.
+    A wrapper keeps a copy of what it was shown, so `wrappers` notes those that a reshard has to tell.
     """
 
     def __init__(
         self, entries: Mapping[Any, Any], tables: Mapping[Any, int], state_dicts: StateDicts
     ) -> None:
         super().__init__(entries)
+        self.wrappers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._tables = tables
         self._state_dicts = state_dicts
 
     def __iter__(self) -> Iterator[Any]:
         if is_in_optimizers_state_dict():
             return iter(self.data)
-        return iter([key for key in self.data if self._is_own(key)])
+        if (wrapper := wrapper_being_made()) is not None:
+            self.wrappers[wrapper] = None
+        return iter([key for key in self.data if self.is_own(key)])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.data and (self._is_own(key) or is_in_optimizers_state_dict())
+        return key in self.data and (self.is_own(key) or is_in_optimizers_state_dict())
 
-    def _is_own(self, key: object) -> bool:
+    def is_own(self, key: object) -> bool:
         """A wrapper may have added entries of its own."""
         return key not in self._tables or self._state_dicts.has_local_shards(self._tables[key])
+
+
+class GroupParameters(list[Any]):
+    """A group has all of its tables on every rank. TorchRec's `state_dict` looks each one up in the `params`
+    that it has, which may be a wrapper's copy. So it is shown only those that every such copy has."""
+
+    def __init__(self, is_own: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._is_own = is_own
+
+    def __iter__(self) -> Iterator[Any]:
+        every = super().__iter__()
+        return filter(self._is_own, every) if is_in_optimizers_state_dict() else every

@@ -118,6 +118,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         finally:
             for table in self._tables:
                 table.follow()
+            self._optimizer.tell_wrappers()
             self._note_parameters()
 
     def start_marks(self, save: str) -> None:

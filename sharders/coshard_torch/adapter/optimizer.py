@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, OptimizerWrapper
 
 from coshard.errors import InputError
-from coshard_torch.adapter.live_state import LiveTensor, OfOwnTables, live_states
+from coshard_torch.adapter.live_state import GroupParameters, LiveTensor, OfOwnTables, live_states
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.tables.progress import Progress
+from coshard_torch.upstream.torchrec import wrapped_by
 
 
 class _InBackward(FusedOptimizer):
@@ -36,6 +38,10 @@ class _InBackward(FusedOptimizer):
         super().__init__(params, state, groups)
         self.params = OfOwnTables(params, {key: numbers[each] for key, each in params.items()}, state_dicts)
         self.state = OfOwnTables(state, numbers, state_dicts)
+        for group in groups:
+            members = GroupParameters(self.state.is_own)
+            members += group["params"]
+            group["params"] = members
 
     def step(self, closure: Any = None) -> None:
         """The update was made during backward."""
@@ -52,6 +58,11 @@ class _InBackward(FusedOptimizer):
         for group in self.param_groups:
             group.update(params_dict)
 
+    def tell_wrappers(self) -> None:
+        """After a reshard, they are given the tables that have come to this rank."""
+        for wrapper in list(self.params.wrappers):
+            _renew_copies(wrapper)
+
 
 class TablesOptimizer(_InBackward):
     """There is a parameter group for each distinct optimizer. Its `lr` is read at every update."""
@@ -67,6 +78,17 @@ class TablesOptimizer(_InBackward):
                 store.progress.groups[spec]["params"].append(weights)
         groups = [group for group in store.progress.groups.values() if group["params"]]
         super().__init__(state_dicts, params, numbers, groups)
+
+
+def _renew_copies(optimizer: Any) -> None:
+    """From the innermost wrapper outwards, since each has copied what the one within it had."""
+    if isinstance(optimizer, CombinedOptimizer):
+        for _, member in optimizer.optimizers:
+            _renew_copies(member)
+    elif isinstance(optimizer, OptimizerWrapper):
+        _renew_copies(inner := wrapped_by(optimizer))
+        optimizer.params.update(inner.params)
+        optimizer.state.update(inner.state)
 
 
 class OwnOptimizer(_InBackward):

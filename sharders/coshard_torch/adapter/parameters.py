@@ -51,8 +51,10 @@ class TableModule(nn.Module):
         self.weight = nn.Parameter(self._view(), requires_grad)
         if parts:
             self.id_map = _MapNames([*parts, "clock"], self._store.transport.device)
+        self._optimizer = None
         if not self._store.optimizers[number].external:
-            mark_as_fused(self.weight, OwnOptimizer(state_dicts, number, self.weight))
+            self._optimizer = OwnOptimizer(state_dicts, number, self.weight)
+            mark_as_fused(self.weight, self._optimizer)
         self.follow()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -70,6 +72,8 @@ class TableModule(nn.Module):
         self.is_hidden = bool(self._store.weights(self._number).local) and not len(self.weight)
         self._writes = writes_to(self.weight)
         self._state_dicts.copies.watch(self._number, self.weight)
+        if self._optimizer:
+            self._optimizer.tell_wrappers()
 
     def let_go(self) -> None:
         self.weight.data = self.weight.new_empty(0)

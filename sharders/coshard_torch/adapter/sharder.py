@@ -143,7 +143,7 @@ class CollectionSharder(BaseEmbeddingSharder):
             else module.embedding_configs()
         )
         if dense := table_for_stock_sharders(params):
-            together(group, lambda: self._check_for_stock(module, dense, configs, params, group.size), str)
+            together(group, lambda: self._check_for_stock(module, dense, configs, params, group), str)
             stock = self.stock_sharder_type(
                 fused_params=self.fused_params, qcomm_codecs_registry=self.qcomm_codecs_registry
             )
@@ -173,12 +173,12 @@ class CollectionSharder(BaseEmbeddingSharder):
             "DistributedModelParallel.reshard is not supported; use coshard_torch.reshard(model, plan)"
         )
 
-    def _check_for_stock(
-        self, module: Any, dense: str, configs: list[Any], plan: Any, world_size: int
-    ) -> str:
+    def _check_for_stock(self, module: Any, dense: str, configs: list[Any], plan: Any, group: Group) -> str:
         self._seen.add(module, self.shardable_parameters(module))
         ours_alone = {
             "dynamic tables": isinstance(module, DynamicCollection),
+            "sound kernel for sequences on a CPU": group.device.type == "cpu"
+            and not hasattr(module, "is_weighted"),
             "exchange_dtype": self.exchange_dtype and not self.qcomm_codecs_registry,
             'bad_ids="ignore"': self._settings.bad_ids == "ignore",
         }
@@ -187,7 +187,7 @@ class CollectionSharder(BaseEmbeddingSharder):
                 f"table {dense!r} is sharded on the dense kernel, which only stock sharders run, and they "
                 f"have no {lacking[0]}; {FUSE_IT}"
             )
-        return checked_digest(plan, configs, world_size)
+        return checked_digest(plan, configs, group.size)
 
     def _blueprint(self, module: Any, configs: list[Any], plan: Any, world_size: int) -> Blueprint:
         weights = self.shardable_parameters(module)

@@ -81,10 +81,9 @@ class StateDicts:
         return [Shard(value, whole)]
 
     def has_local_shards(self, table: int) -> bool:
-        """Every rank has to ask for the shards of a table that is lent, so each counts as having some."""
+        """All ranks count as having some of a table that they must read or load together."""
         spread = self.table_store.weights(table)
-        is_first_holder = any(spread.blocks[index].holders[0] == self._group.rank for index in spread.local)
-        return is_first_holder or is_whole_everywhere(spread, self._group) or not is_viewable(spread)
+        return bool(spread.local) or not is_viewable(spread) or self.copies.has_unlisted_copies(spread)
 
     def write(self, table: int, kind: int, value: Any) -> None:
         """Takes a whole tensor, a `ShardedTensor` under any layout, or a `DTensor` under this one."""

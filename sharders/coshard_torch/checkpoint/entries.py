@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from coshard_torch.adapter.live_state import LiveState, LiveTensor
+from coshard_torch.checkpoint.dense_shards import as_shards
 from coshard_torch.checkpoint.id_maps import tables_of_maps
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, OUTSIDE, state_key
 from coshard_torch.checkpoint.optimizers import ParameterState
@@ -49,6 +50,9 @@ def model_entries(
 def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """torch makes most state at the first step, so a load may have to add it."""
     table = MODEL + state.name if state.table else None
+    if state.dense_shards is not None and not state.parameter.numel():
+        # This rank has no shard, so whatever its optimizer keeps is not the table's.
+        return
     if state.is_outside_model:
         yield OUTSIDE + state.name, Entry(state.parameter.detach())
     in_group = {IN_GROUP + name: group[name] for name, group in state.group_state().items()}
@@ -58,6 +62,8 @@ def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterat
     for name, value in (not_yet_made | live).items():
         if isinstance(value, LiveState | LiveTensor):
             entry = Entry(value.state_dict(), table, value.load_state_dict, state)
+        elif state.dense_shards is not None and isinstance(value, Tensor) and value.ndim:
+            entry = Entry(as_shards(value, name, state), table, partial(_commit, state, name, value), state)
         else:
             is_column = (
                 table

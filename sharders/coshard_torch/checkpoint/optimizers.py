@@ -21,7 +21,7 @@ from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.checkpoint.keys import MODEL
 from coshard_torch.checkpoint.model_parts import LiveTable, fused_optimizers, parameter_names
 from coshard_torch.upstream.torch import optimizers_in_backward
-from coshard_torch.upstream.torchrec import stock_first_rates, stock_kernel_of
+from coshard_torch.upstream.torchrec import stock_first_rates, stock_kernel_of, stock_shards_of
 
 # Schedulers keep these in an optimizer's groups.
 _SCHEDULERS_OWN = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}
@@ -34,7 +34,8 @@ class ParameterState:
 
     `grouping` is the optimizer whose group `group_number` has the parameter's learning rate. That is
     `optimizer`, or a wrapper that hands its rates down. `table` is the parameter's name as a table, and
-    `own_optimizer` the one that a fused table's weight carries.
+    `own_optimizer` the one that a fused table's weight carries. `dense_shards` is the table, if it is sharded
+    and not fused.
     """
 
     name: str
@@ -45,6 +46,7 @@ class ParameterState:
     table: str | None = None
     declared_lr: float | None = None
     own_optimizer: Any = None
+    dense_shards: Any = None
 
     @property
     def live(self) -> dict[str, Any]:
@@ -146,6 +148,9 @@ def parameter_states(
                     name=f"{name}#{uses[name]}" if uses[name] > 1 else name,
                     table=table.name if table else None,
                     declared_lr=stock_rates.get(state.optimizer, _declared_lr(state)),
+                    dense_shards=stock_shards_of(table.collection, table.name)
+                    if table and not state.is_fused
+                    else None,
                     own_optimizer=_carried_by(by_name.get(name)),
                 )
             )

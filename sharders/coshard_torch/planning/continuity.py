@@ -136,8 +136,8 @@ class Continuity:
 
 def lost(key: TableKey, how: str) -> InputError:
     return InputError(
-        f"table {key[1]!r} {how} in start_from, and its constraints or its sharder now rule that out, so the "
-        "job's checkpoints would not load; allow it, "
+        f"table {key[1]!r} {how} in start_from, and its constraints, enumerator or sharder now rule that "
+        "out, so the job's checkpoints would not load; allow it (bands need their min_partition), "
         "or leave start_from out and use coshard_torch.load_checkpoint"
     )
 

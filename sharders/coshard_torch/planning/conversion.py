@@ -108,6 +108,8 @@ def import_plan(
                 "dense_optimizer_only": getattr(entry, "dense_optimizer_only", True),
             }
             table = table.model_copy(update=flags).constrained(layouts=("replicated",))
+        elif entry.compute_kernel == "dense" and machine.world_size == 1:
+            table = table.constrained(layouts=("replicated",))
         tables.append(table)
     workload = workload.replace(
         tables=tables, constraints=[{"tables": "*", "column_splits": True}], unsharded=unsharded
@@ -147,7 +149,7 @@ def table_plan(plan: Plan, name: str) -> TablePlan:
     if table.options:
         sharding_type = chosen_option(table, layout).sharding_type
     else:
-        sharding_type = nearest_type(table, layout, plan.machine.pod_ranks)
+        sharding_type = nearest_type(table, layout, plan.machine)
     is_dense = table.dense_kernel or (is_stock and sharding_type == "data_parallel")
     return TablePlan(
         layout,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coshard.errors import InputError
-from coshard.topology.files import read_topology
+from coshard.topology.files import as_profile, read_topology
 from coshard.topology.hardware import HardwareProfile
 from coshard.topology.presets import preset_names
 from coshard.workload.model import Pipeline
@@ -56,11 +56,18 @@ class PlannerProvider(DefaultPlannerProvider):
             "constraints": request.constraints,
             "debug": config.debug,
             "timeout_seconds": config.timeout_seconds,
-            "hardware": self._hardware.get(sku) or _preset_of(sku, topology.compute_device),
+            "hardware": self._profile(sku, topology.compute_device, request),
             "pipeline": _PIPELINES.get(config.pipeline_type),
         }
         self.planners[sku] = Planner(**of_the_request | self._options)
         return self.planners[sku]
+
+    def _profile(self, sku: str, device: str, request: Any) -> HardwareProfile | None:
+        """The request's sizes count even if they equal TorchRec's defaults, which give way to a profile."""
+        profile = as_profile(self._hardware.get(sku) or _preset_of(sku, device))
+        stated = {"hbm_cap": request.hbm_gb, "ddr_cap": request.ddr_gb, "host_ddr_cap": request.ddr_gb}
+        dropped = {name: None for name, size in stated.items() if size is not None}
+        return profile and profile.model_copy(update=dropped)
 
 
 def _preset_of(sku: str, device: str) -> HardwareProfile | None:

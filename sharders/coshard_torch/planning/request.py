@@ -17,6 +17,8 @@ from coshard.errors import InputError, NoPlanError
 from coshard.plan.model import Plan
 from coshard.planning.attempt import draft
 from coshard.planning.planner import search
+from coshard.targets import TORCHREC
+from coshard.targets.torchrec import OPTIMIZERS_ON_CPU
 from coshard.topology.machine import Machine
 from coshard.workload.codecs import ExchangeDtype, Formats
 from coshard.workload.model import Workload
@@ -114,6 +116,7 @@ class Request:
             remedy = "  - pass column_splits=True, which changes what a row-wise optimizer does"
             raise NoPlanError(f"{error}\n{remedy}", error.proved, constraints_at_fault=True) from None
         self._listed.check(plan, self._names)
+        _warn_of_unfused_tables(plan)
         if with_splits and with_splits.step_ms < (1 - _GAIN_WORTH_TELLING) * plan.step_ms:
             warnings.warn(
                 f"column_splits=True would take the modelled step from {plan.step_ms:.4g} ms to "
@@ -240,6 +243,25 @@ class Request:
             for shard in option.shards:
                 used[shard.rank] += getattr(shard.storage, "ssd", 0)
         return used
+
+
+def _warn_of_unfused_tables(plan: Plan) -> None:
+    """On a CPU, stock sharders can run a table with some optimizers only by leaving it to the script's."""
+    forced = [
+        table
+        for table in plan.tables.values()
+        if plan.machine.on_cpu
+        and plan.runner_of(table) is TORCHREC
+        and table.optimizer not in OPTIMIZERS_ON_CPU
+        and table.constraints.layouts != ("replicated",)
+    ]
+    if forced:
+        warnings.warn(
+            f"fbgemm has no {forced[0].optimizer} on a CPU, so {len(forced)} tables such as "
+            f"{forced[0].name!r} are data-parallel, and only your dense optimizer trains them; "
+            "Coshard's sharders have a fused Adam",
+            stacklevel=5,
+        )
 
 
 def _exchange_dtype(collections: Sequence[Collection]) -> ExchangeDtype:

@@ -30,7 +30,7 @@ def modelled_option(plan: Plan, planned: str, collection: Collection, name: str)
     layout = plan.layouts[planned]
     cost = plan.estimate.by_table[planned]
     if collection.is_ours:
-        stock = StockSharding.of(table.shape, layout, nearest_type(table, layout, plan.machine.pod_ranks))
+        stock = StockSharding.of(table.shape, layout, nearest_type(table, layout, plan.machine))
     else:
         stock = stock_target_of(table).sharding(table, layout, plan.machine)
     backward = list(plan.estimate.model.formulas.gradient_loads.values()) if not table.inference else []

@@ -33,6 +33,7 @@ __all__ = [
     "mark_as_fused",
     "mend_device_of_shards",
     "optimizers_in_backward",
+    "process_group_of_tensor",
     "schedulers_in",
     "shape_and_type",
     "timeout_of",
@@ -147,6 +148,10 @@ def shape_and_type(value: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(value, ShardedTensor):
         return tuple(value.metadata().size), value.metadata().tensor_properties.dtype
     return tuple(value.shape), value.dtype
+
+
+def process_group_of_tensor(value: ShardedTensor) -> Any:
+    return value._process_group
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -14,7 +14,7 @@ from torchrec.distributed.planner.types import BasicCommsBandwidths, CustomTopol
 from torchrec.distributed.shards_wrapper import LocalShardsWrapper
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
-from torchrec.optim.keyed import KeyedOptimizer
+from torchrec.optim.keyed import KeyedOptimizer, OptimizerWrapper
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 __all__ = [
@@ -42,8 +42,11 @@ __all__ = [
     "stock_first_rates",
     "stock_kernel_of",
     "stock_output_keys",
+    "stock_shards_of",
     "tracking_mode",
     "unasked_storage",
+    "wrapped_by",
+    "wrapper_being_made",
 ]
 
 
@@ -163,6 +166,26 @@ def is_in_optimizers_state_dict() -> bool:
     while frame and frame.f_code not in _SAVING_AND_LOADING:
         frame = frame.f_back
     return frame is not None
+
+
+def wrapper_being_made() -> Any:
+    """The `OptimizerWrapper` that is now copying the `params` and `state` of what it wraps, or None."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not OptimizerWrapper.__init__.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def wrapped_by(wrapper: Any) -> Any:
+    return wrapper._optimizer
+
+
+def stock_shards_of(collection: Any, table: str) -> Any:
+    """A stock sharded table as its state dict shows it. None for a data-parallel table, or any other's."""
+    for kept in ("_model_parallel_name_to_sharded_tensor", "_model_parallel_name_to_dtensor"):
+        if table in getattr(collection, kept, {}):
+            return getattr(collection, kept)[table]
+    return None
 
 
 def stock_output_keys(module: Any) -> list[str]:

@@ -72,6 +72,9 @@ def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
     # `[unknown, probe, field of Timing]`. The last unknown is what a step adds to the links' time.
     work = np.array([*(modelled(unit, 0) - links for unit in units), links])
     missed = _UNKNOWNS.index(("miss_byte", None))
+    # A rate that few probes show may be fitted as nothing, and the search would then seek out that work.
+    # A pass over all of a replica cannot be quicker than reading it.
+    floors = np.array([(name == "dense_byte") / machine.memory_bw for name, _ in _UNKNOWNS] + [0.0])
     fits = []
     for cache_bytes in _CACHE_SIZES:
         work[missed] = modelled(units[missed], cache_bytes) - links
@@ -80,8 +83,9 @@ def fit_rates(measured: Sequence[tuple[Plan, Timing]]) -> Fit:
         # shares of the steps that the first one predicts.
         for _ in range(2):
             weights = np.array(_WEIGHTS) / np.maximum(fitted[:, -1:], 1e-9)
-            values = _least_deviations(
-                (work * weights).reshape(len(work), -1).T, ((times - links) * weights).ravel()
+            rest = times - links - np.tensordot(floors, work, 1)
+            values = floors + _least_deviations(
+                (work * weights).reshape(len(work), -1).T, (rest * weights).ravel()
             )
             fitted = links + np.tensordot(values, work, 1)
         errors = np.abs(fitted - times) / times[:, -1:]

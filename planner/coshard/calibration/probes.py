@@ -31,7 +31,7 @@ _DYNAMIC_EVERY = 5
 _NEW_IDS = (0.3, 0.0, 0.1)
 # For one CPU core: the bytes of a rank's tables, and the values that it looks up and that it outputs.
 _MOST_BYTES = 400e6
-_MOST_REPLICATED_VALUES = 2e6
+_MOST_REPLICATED_VALUES = 8e6
 _LOOKED_UP = (0.3e6, 30e6)
 _MOST_OUTPUT = 6e6
 # Narrow rows cost about this many values' worth for each id.

@@ -6,6 +6,7 @@ from coshard.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from coshard_torch.adapter.dynamic import DynamicEmbeddingBagCollection, DynamicEmbeddingCollection
+    from coshard_torch.adapter.overlap import OverlappedPipeline
     from coshard_torch.adapter.sharder import sharders
     from coshard_torch.adapter.statistics import dynamic_stats
     from coshard_torch.checkpoint.restoring import load_checkpoint
@@ -22,6 +23,7 @@ __all__ = [
     "DynamicEmbeddingBagCollection",
     "DynamicEmbeddingCollection",
     "IdOutOfRangeError",
+    "OverlappedPipeline",
     "Planner",
     "PlannerProvider",
     "dynamic_stats",
@@ -48,6 +50,7 @@ _MODULES = {
     "serving.loading": ("load_export",),
     "adapter.dynamic": ("DynamicEmbeddingBagCollection", "DynamicEmbeddingCollection"),
     "adapter.statistics": ("dynamic_stats",),
+    "adapter.overlap": ("OverlappedPipeline",),
     "adapter.sharder": ("sharders",),
 }
 __getattr__ = lazy_exports(__name__, _MODULES)

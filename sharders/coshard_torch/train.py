@@ -74,16 +74,27 @@ def train(
         float | None, Option(min=0, help="The tables' learning rate. [default: by optimizer]")
     ] = None,
     seed: Annotated[int, Option(min=0, help="Of the first weights and the generated clicks.")] = 0,
+    micro_batches: Annotated[
+        int | None, Option(min=1, help="Divide each step among this many passes. [default: the workload's]")
+    ] = None,
+    overlap: Annotated[
+        bool, Option("--overlap", help="Let the micro-batches' exchanges travel behind the dense model.")
+    ] = False,
     device: job.DeviceName = None,
     timeout: job.Timeout = DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
     """Train a DLRM on generated or logged clicks, and report loss, AUC and samples per second."""
     if plan and (workload or topology):
         raise InputError("a plan holds its workload and topology; give --plan, or --workload and --topology")
+    if plan and (micro_batches or overlap):
+        raise InputError("a plan holds its micro-batches and its pipeline; give them to `coshard plan`")
     with job.joined(device, timeout) as group:
 
         def prepare() -> tuple[Plan, ClickSource]:
-            chosen = _loaded(plan, max_rows) if plan else _planned(workload, topology, max_rows, group)
+            if plan:
+                chosen = _loaded(plan, max_rows)
+            else:
+                chosen = _planned(_workload(workload, micro_batches, overlap), topology, max_rows, group)
             _require_memory(chosen, group)
             tables = list(chosen.tables.values())
             return chosen, LoggedClicks(data, chosen.workload) if data else GeneratedClicks(tables, seed)
@@ -108,9 +119,17 @@ def _loaded(path: Path, max_rows: int | None) -> Plan:
     return shrink_plan(plan, max_rows) if max_rows else plan
 
 
-def _planned(path: Path | None, topology: str | None, max_rows: int | None, group: Group) -> Plan:
-    """The search is deterministic, so every rank arrives at the same plan."""
+def _workload(path: Path | None, micro_batches: int | None, overlaps: bool) -> Workload:
     workload = Workload.load(path) if path else Workload.model_validate(_SMALL_MODEL)
+    if micro_batches:
+        workload = workload.replace(update="step", micro_batches=micro_batches)
+    if overlaps and workload.micro_batches == 1:
+        raise InputError("--overlap needs several micro-batches; add --micro-batches 4")
+    return workload.replace(pipeline="overlapped") if overlaps else workload
+
+
+def _planned(workload: Workload, topology: str | None, max_rows: int | None, group: Group) -> Plan:
+    """The search is deterministic, so every rank arrives at the same plan."""
     local = job.local_world_size(group)
     machine = (
         read_topology(topology).machine(local, group.size // local)

@@ -16,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.shard import shard_modules
@@ -74,13 +75,39 @@ ACTIONS = [
     "save_twice_and_load",
     "export",
 ]
+WITH_KEPT_GRADIENTS = ["accumulate", "overlap", "overlap", "clip", "scale_loss", "overflow_on_one_rank"]
 ACTIONS_IN_A_LIFE = 9
+
+
+class ForPipeline(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, features):
+        return self.model(features), None
+
+
+class AsOne:
+    """What a scaler and a pipeline ask of an optimizer."""
+
+    def __init__(self, optimizers):
+        self.optimizers = optimizers
+        self.param_groups = [group for each in optimizers for group in each.param_groups]
+
+    def zero_grad(self):
+        for each in self.optimizers:
+            each.zero_grad()
+
+    def step(self):
+        for each in self.optimizers:
+            each.step()
 
 
 class Job:
     """A script's model under Coshard's sharders, with all that it saves."""
 
-    def __init__(self, group, twin, plan, wrapping, kernel, folder):
+    def __init__(self, group, twin, plan, wrapping, options, folder):
         self.group = group
         self.shapes = twin.shapes
         self.folder = folder
@@ -89,7 +116,7 @@ class Job:
         if "adagrad" in twin.optimizer:
             arguments["initial_accumulator_value"] = FIRST_ACCUMULATOR
         apply_optimizer_in_backward(OPTIMIZERS[twin.optimizer], self.net.sparse.parameters(), arguments)
-        self.forward, self.saved_part = self._sharded(plan, wrapping, coshard_torch.sharders(kernel=kernel))
+        self.forward, self.saved_part = self._sharded(plan, wrapping, coshard_torch.sharders(**options))
         self.dense = torch.optim.Adam(self.net.top.parameters(), lr=LR, eps=EPS)
         self.optimizers = [self.dense, self.net.sparse.fused_optimizer]
         self.schedulers = [torch.optim.lr_scheduler.StepLR(each, 2, gamma=0.8) for each in self.optimizers]
@@ -122,12 +149,36 @@ class Job:
         loss = self.forward(self.features())
         before_update()
         loss.backward()
-        self.dense.step()
+        AsOne(self.optimizers).step()
+
+    def accumulate(self, passes, most_norm=None, order=2):
+        self.dense.zero_grad()
+        for _ in range(passes):
+            self.forward(self.features()).backward()
+        norm = most_norm and clip_grad_norm_(self.net.parameters(), most_norm, order)
+        AsOne(self.optimizers).step()
+        return norm
+
+    def overlap(self, passes):
+        model = ForPipeline(self.forward)
+        pipeline = coshard_torch.OverlappedPipeline(model, AsOne(self.optimizers), "cpu", passes)
+        pipeline.progress(self.features() for _ in range(passes))
+
+    def train_scaled(self, overflows):
+        """Gives the scaler's next scale."""
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        self.dense.zero_grad()
+        factor = torch.inf if overflows and self.group.rank == self.group.size - 1 else 1
+        scaler.scale(self.forward(self.features()) * factor).backward()
+        scaler.step(AsOne(self.optimizers))
+        scaler.update()
+        return scaler.get_scale()
 
     def train_tables_twice(self):
         loss = self.net.sparse(self.features()).values().sin().mean()
         loss.backward(retain_graph=True)
         loss.backward()
+        self.net.sparse.fused_optimizer.step()
 
     def scale_rates(self, factor):
         for optimizer in self.optimizers:
@@ -186,6 +237,8 @@ class Script:
         self.job = None
         self.world_size = 0
         self.kernel = "auto"
+        self.update = "backward"
+        self.wrapping = None
         self.scheduled = 0
         self.done = []
 
@@ -199,13 +252,16 @@ class Script:
         if grows:
             self.twin.grow()
         plan = self._new_plan()
-        wrapping = rng.choice(WRAPPINGS)
-        self.done.append(f"start on {world_size} with {self.kernel} in {wrapping}")
+        self.wrapping = rng.choice(WRAPPINGS)
+        self.update = rng.choice(["backward", "step"])
+        options = {"kernel": self.kernel, "update": self.update, "shared_memory": rng.random() < 0.5}
+        self.done.append(f"start on {world_size} with {options} in {self.wrapping}")
         self.twin.cut(plan)
         if group:
-            self.job = Job(group, self.twin, plan, wrapping, self.kernel, folder)
+            self.job = Job(group, self.twin, plan, self.wrapping, options, folder)
             self.job.load(grows)
-        for action in ["train", *rng.choices(ACTIONS, k=ACTIONS_IN_A_LIFE)]:
+        actions = ACTIONS + 2 * WITH_KEPT_GRADIENTS * (self.update == "step")
+        for action in ["train", *rng.choices(actions, k=ACTIONS_IN_A_LIFE)]:
             self.done.append(action)
             getattr(self, action)()
         saved = self.save()
@@ -229,8 +285,37 @@ class Script:
             each.train()
 
     def train_tables_twice(self):
+        self.twin.train_tables_twice(self.update)
+        if self.job:
+            self.job.train_tables_twice()
+
+    def accumulate(self):
+        passes = self.rng.randint(2, 3)
         for each in self._both():
-            each.train_tables_twice()
+            each.accumulate(passes)
+
+    def overlap(self):
+        passes = self.rng.randint(1, 4)
+        self.twin.accumulate(passes)
+        if self.job:
+            self.job.overlap(passes)
+
+    def clip(self):
+        order = self.rng.choice([2, 2, 1, torch.inf])
+        # torch cannot clip FSDP2's gradients together with any others.
+        most_norm = None if self.wrapping == "FSDP2" else 0.05
+        norms = [each.accumulate(2, most_norm, order) for each in self._both()]
+        torch.testing.assert_close(norms[-1], norms[0], atol=1e-5, rtol=1e-5)
+
+    def scale_loss(self):
+        self.twin.train()
+        if self.job:
+            assert self.job.train_scaled(overflows=False) == 1024
+
+    def overflow_on_one_rank(self):
+        self.twin.skip_step()
+        if self.job:
+            assert self.job.train_scaled(overflows=True) == 512
 
     def train_across_a_reshard(self):
         plan = self._new_plan()

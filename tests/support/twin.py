@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
 
 from coshard import Dynamic
@@ -122,13 +123,29 @@ class Twin:
         self._update(ids)
         self.dense.step()
 
-    def train_tables_twice(self):
+    def accumulate(self, passes, most_norm=None, order=2):
+        """One step on the summed losses of several batches. Gives the norm, if it clips by that."""
+        batches = [draw_ids(self.shapes, self.loader) for _ in range(passes)]
+        self._backward_without_tick(lambda: sum(self.net(features_of(ids)) for ids in batches))
+        trained = [table.weight for name, table in self.tables.items() if name not in self.frozen]
+        norm = most_norm and clip_grad_norm_([*trained, *self.net.top.parameters()], most_norm, order)
+        self._update({name: torch.cat([ids[name] for ids in batches]) for name in self.shapes})
+        self._tick()
+        self.dense.step()
+        return norm
+
+    def skip_step(self):
+        """New ids get their rows at the lookup, so they have them all the same."""
+        self._backward_without_tick(lambda: self.net(features_of(draw_ids(self.shapes, self.loader))))
+
+    def train_tables_twice(self, update):
         ids = draw_ids(self.shapes, self.loader)
-        self._backward(lambda: self.net.sparse(features_of(ids)).values().sin().mean())
+        factor = 2 if update == "step" else 1
+        self._backward(lambda: factor * self.net.sparse(features_of(ids)).values().sin().mean())
         self._update(ids)
-        self._update(ids)
-        if "d" not in self.frozen:
-            self.net.sparse.embedding_bags["d"].tick()
+        if update == "backward":
+            self._update(ids)
+            self._tick()
 
     def held(self):
         """By raw id, its row of the dynamic table."""
@@ -186,6 +203,16 @@ class Twin:
         renewed = [row for raw_id, row in self.held().items() if before.get(raw_id) != row]
         dynamic.momenta[renewed] = 0
         dynamic.squares[renewed] = dynamic.first_squares
+
+    def _backward_without_tick(self, loss):
+        clock = self.net.state_dict()["sparse.embedding_bags.d.id_map.clock"]
+        before = clock.clone()
+        self._backward(loss)
+        clock.copy_(before)
+
+    def _tick(self):
+        if "d" not in self.frozen:
+            self.net.sparse.embedding_bags["d"].tick()
 
     def _update(self, ids):
         held = self.held()

@@ -29,7 +29,11 @@ OptimizerName = Annotated[
     str | None, Option(help="Such as sgd, rowwise_adagrad or adam, in place of the file's.")
 ]
 DenseMs = Annotated[str | None, Option(help="The dense model's ms a step, in place of the file's.")]
-PipelineName = Annotated[str | None, Option(help="none, sparse_dist or prefetch, in place of the file's.")]
+PipelineName = Annotated[
+    str | None, Option(help="none, sparse_dist, prefetch or overlapped, in place of the file's.")
+]
+UpdateName = Annotated[str | None, Option(help="backward or step, in place of the file's.")]
+MicroBatches = Annotated[str | None, Option(help="The passes of a step, in place of the file's.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", help="The file to write; stdout if left out.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -53,6 +57,8 @@ def plan(
     exchange_dtype: Annotated[str | None, Option(help="How vectors travel, as bf16, fp8 or int8.")] = None,
     dense_ms: DenseMs = None,
     pipeline: PipelineName = None,
+    update: UpdateName = None,
+    micro_batches: MicroBatches = None,
     mix_types: Annotated[
         bool, Option("--mix-types/--one-type", help="For recsdk: whether tables may differ in type.")
     ] = True,
@@ -80,6 +86,8 @@ def plan(
         exchange_dtype=exchange_dtype,
         dense_ms=dense_ms,
         pipeline=pipeline,
+        update=update,
+        micro_batches=micro_batches,
     )
     machine = read_topology(topology).machine(world_size, hosts)
     start = Plan.load(old) if old else None

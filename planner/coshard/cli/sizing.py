@@ -11,10 +11,12 @@ from coshard.cli.plans import (
     AsJson,
     BatchSize,
     DenseMs,
+    MicroBatches,
     OptimizerName,
     PipelineName,
     TargetChoice,
     TargetOption,
+    UpdateName,
     WorkloadPath,
     flag_value,
 )
@@ -40,6 +42,8 @@ def size(
     optimizer: OptimizerName = None,
     dense_ms: DenseMs = None,
     pipeline: PipelineName = None,
+    update: UpdateName = None,
+    micro_batches: MicroBatches = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer "how many of which device do I need?". Exits 1 if nothing fits, or reaches the speed."""
@@ -50,7 +54,13 @@ def size(
     from coshard.workload.model import read_workload
 
     tables = read_workload(
-        workload, batch_size=batch_size, optimizer=optimizer, dense_ms=dense_ms, pipeline=pipeline
+        workload,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        dense_ms=dense_ms,
+        pipeline=pipeline,
+        update=update,
+        micro_batches=micro_batches,
     )
     counts = (
         [int(flag_value("--devices", count, parse_int)) for count in devices.split(",")] if devices else None

@@ -94,8 +94,16 @@ def _of_a_map(table: Table, store: Hashable, machine: Machine) -> Iterator[Overh
 
 
 def _of_copies(band: Band, owner: Hashable, machine: Machine) -> Iterator[Overhead]:
-    yield Overhead("dense gradients", owner, launches=1)
+    yield Overhead("dense gradients", owner, launches=1, is_for_update=True)
     if band.copies == machine.world_size:
-        yield Overhead("all-reduce", owner, collectives=1)
+        yield Overhead("all-reduce", owner, collectives=1, is_for_update=True)
     else:
-        yield Overhead("sums in groups", owner, launches=4, collectives=2, calls=1, kernels=("update",))
+        yield Overhead(
+            "sums in groups",
+            owner,
+            launches=4,
+            collectives=2,
+            calls=1,
+            kernels=("update",),
+            is_for_update=True,
+        )

@@ -20,12 +20,14 @@ def traffic_matrix(
     machine: Machine,
     batch_size: int,
     formats: Formats,
+    micro_batches: int = 1,
 ) -> Floats:
     """`[sender, receiver]`: ids, vectors, their gradients, and replicas' sums, as our sharders send them."""
     world = machine.world_size
     local = machine.pod_ranks
     readers = np.arange(world)
-    sent = np.full((world, world), float(SUMMARY.itemsize * len({t.collection for t in tables.values()})))
+    headers = micro_batches * len({table.collection for table in tables.values()})
+    sent = np.full((world, world), float(SUMMARY.itemsize * headers))
     values = np.zeros_like(sent)
     for name, table in tables.items():
         layout = layouts[name]
@@ -33,7 +35,8 @@ def traffic_matrix(
         # `[relay, reader]` for each band of columns: one sum covers all of the band's rows on a host.
         summed: dict[range, Mask] = {}
         for strip in layout.strips(table.shape):
-            asked = demand(table, strip.rows, strip.cuts, exchange_of(table, layout.exchange), batch_size, 1)
+            exchange = exchange_of(table, layout.exchange)
+            asked = demand(table, strip.rows, strip.cuts, exchange, batch_size, 1, micro_batches)
             width = len(strip.columns)
             present = np.flatnonzero(asked.rows)
             holders = _holder_by_reader(strip, present, world, local)
@@ -48,7 +51,7 @@ def traffic_matrix(
                 _add_replica_sums(sent, strip, asked.rows * gradient_bytes(table, width))
         for columns, has_sum in summed.items():
             values += has_sum * bags * len(columns)
-            sent += has_sum.T * COUNTS.itemsize * len(table.pooling_factors)
+            sent += has_sum.T * COUNTS.itemsize * len(table.pooling_factors) * micro_batches
     sent += values * formats.forward.value_bytes
     if not any(table.inference for table in tables.values()):
         sent += values.T * formats.backward.value_bytes

@@ -18,7 +18,7 @@ COST_MODEL_REVISION = 4
 
 # The batches whose ids a rank holds at once. The prefetcher also needs a burst of 7 times a batch's ids for
 # a cached table. Both are as in TorchRec's `calculate_pipeline_io_cost`.
-BATCHES_IN_FLIGHT: dict[Pipeline, int] = {"none": 1, "sparse_dist": 2, "prefetch": 3}
+BATCHES_IN_FLIGHT: dict[Pipeline, int] = {"none": 1, "sparse_dist": 2, "prefetch": 3, "overlapped": 1}
 _PREFETCH_BYTES_PER_ID = 7 * 8
 
 
@@ -94,6 +94,11 @@ class Formulas(Protocol):
 
     @property
     def batch_size(self) -> int: ...
+
+    @property
+    def micro_batches(self) -> int:
+        """The passes among which `batch_size` is divided."""
+        ...
 
     @property
     def network(self) -> Network: ...

@@ -41,17 +41,24 @@ _BYTES_PER_BAG = 8
 _ENTRY_BYTES = 16
 # A map keeps each id's row beside the id, and sorts their codes with their positions.
 _RESOLVING_BYTES_PER_ID = 40
+# One micro-batch's vectors and another's gradients travel while the dense model works on a third.
+_OVERLAPPING_PASSES = 3
 
 
 @dataclass(frozen=True)
 class NativeFormulas:
-    """With `stages_for_fbgemm`, vectors are copied out of fbgemm's own matrix, and gradients into one."""
+    """With `stages_for_fbgemm`, vectors are copied out of fbgemm's own matrix, and gradients into one.
+
+    Loads are those of a whole step. Only buffers are those of the micro-batches that are under way at once.
+    """
 
     machine: Machine
     batch_size: int
     formats: Formats = PLAIN
     pipeline: Pipeline = "none"
     stages_for_fbgemm: bool = False
+    micro_batches: int = 1
+    keeps_gradients: bool = False
     name: str = "coshard"
     pools_host_memory: bool = True
     rates_the_busiest_rank: bool = False
@@ -79,9 +86,12 @@ class NativeFormulas:
             self._add_staging(priced.held, table, shards)
         self._add_asking(priced.asked, table, shards)
         self._add_exchanges(priced, table, shards)
+        self._divide_buffers(priced, table, shards)
         if not table.inference:
             self._add_updates(priced.held, table, shards)
             self._add_copies(priced.held, table, shards)
+        if self.keeps_gradients:
+            self._add_kept_gradients(priced.held, table, shards)
         if not self.machine.on_cpu and shards.in_host.any():
             self._move_to_host(priced.held, table, shards)
         add_growth(priced.held, table)
@@ -134,6 +144,30 @@ class NativeFormulas:
         staged = in_fbgemm * shards.served * shards.vectors * 4 * shards.width
         held[Load.STAGING] = _passes(table) * staged * self.machine.work_rates.gather_byte
         held[Load.BUFFERS] += staged
+
+    def _divide_buffers(self, priced: Priced, table: Table, shards: Shards) -> None:
+        overlaps = self.pipeline == "overlapped"
+        under_way = min(_OVERLAPPING_PASSES, self.micro_batches) if overlaps else 1
+        for loads in priced:
+            loads[Load.BUFFERS] *= under_way / self.micro_batches
+        if overlaps and self.micro_batches > under_way:
+            # The ids of the other micro-batches have been routed too.
+            ids = lookups_of(table, self.batch_size) * shards.share * (1 - under_way / self.micro_batches)
+            priced.asked[Load.BUFFERS] += ids * (_HELD_BYTES_PER_ID + shards.sorts * _ENTRY_BYTES)
+
+    def _add_kept_gradients(self, held: Floats, table: Table, shards: Shards) -> None:
+        """Each pass's are copied out of its buffers, and those of several passes once more, to merge them."""
+        merges = self.micro_batches > 1
+        rates = self.machine.work_rates
+        ids = shards.served * shards.ids
+        vectors = shards.served * shards.vectors
+        requests = ids * (_HELD_BYTES_PER_ID + 4 * table.weighted) + vectors * _BYTES_PER_BAG
+        gradients = vectors * 4 * shards.width
+        held[Load.BUFFERS] += (1 + merges) * (requests + gradients)
+        held[Load.UPDATE] += (1 + merges) * gradients * rates.gather_byte
+        held[Load.UPDATE] += merges * (ids + vectors) * rates.split_id
+        # The update finds a dynamic table's rows again.
+        held[Load.UPDATE] += held[Load.PROBES]
 
     def _add_updates(self, held: Floats, table: Table, shards: Shards) -> None:
         rates = self.machine.work_rates

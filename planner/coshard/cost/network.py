@@ -23,6 +23,10 @@ class Curve:
     def latency(self) -> float:
         return self.times[0]
 
+    def in_parts(self, parts: int) -> Curve:
+        """For a load that is sent in so many equal collectives."""
+        return Curve(tuple(parts * each for each in self.loads), tuple(parts * each for each in self.times))
+
     def __call__(self, load: Floats) -> Floats:
         return np.interp(load, self.loads, self.times) + np.maximum(load - self.loads[-1], 0)
 

@@ -12,6 +12,8 @@ class Overhead(NamedTuple):
 
     The device takes a fixed time over a call, however little it is given. `kernels` has the phase of each
     such call, and `sorts` that of each sort, which is a long chain of small kernels.
+
+    It is paid for each micro-batch, except what is for the update. `is_for_update` says that all of it is.
     """
 
     name: str
@@ -23,3 +25,4 @@ class Overhead(NamedTuple):
     calls: int = 0
     kernels: tuple[str, ...] = ()
     sorts: tuple[str, ...] = ()
+    is_for_update: bool = False

@@ -96,7 +96,7 @@ class Placed(NamedTuple):
     bands: list[Band]
 
 
-def place(table: Table, layout: Layout, machine: Machine, batch_size: int) -> Placed:
+def place(table: Table, layout: Layout, machine: Machine, batch_size: int, micro_batches: int = 1) -> Placed:
     strips = layout.strips(table.shape)
     exchange = exchange_of(table, layout.exchange)
     demands = []
@@ -104,7 +104,7 @@ def place(table: Table, layout: Layout, machine: Machine, batch_size: int) -> Pl
     neighbours = []
     for strip in strips:
         served = machine.world_size / strip.copies
-        asked = demand(table, strip.rows, strip.cuts, exchange, batch_size, served)
+        asked = demand(table, strip.rows, strip.cuts, exchange, batch_size, served, micro_batches)
         demands.append(np.repeat(asked, strip.copies, axis=1))
         neighbours.append(readers(strip, machine.world_size, machine.pod_ranks).reshape(3, -1))
         pods = len(np.unique(strip.holders[:, 0] // machine.pod_ranks)) if layout.reduction == "host" else 0

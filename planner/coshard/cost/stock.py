@@ -42,6 +42,7 @@ class StockFormulas:
     machine: Machine
     batch_size: int
     pipeline: Pipeline = "none"
+    micro_batches: int = 1
     name: str = "torchrec"
     pools_host_memory: bool = False
     # TorchRec prints that figure for every plan, so ours should not look slower there than its own.

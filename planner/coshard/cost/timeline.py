@@ -59,7 +59,10 @@ _RUN_AHEAD: dict[Pipeline, tuple[str, ...]] = {
     "none": (),
     "sparse_dist": ("routing", "ids_exchange"),
     "prefetch": ("routing", "ids_exchange", "prefetch"),
+    "overlapped": (),
 }
+_OVERLAPPED = (Load.VECTORS_NEAR, Load.VECTORS_FAR, Load.GRADIENTS_NEAR, Load.GRADIENTS_FAR)
+_ONCE_A_STEP = (Load.ALL_REDUCE, Load.COPIES_NEAR, Load.COPIES_FAR)
 
 
 class Stream(NamedTuple):
@@ -77,7 +80,7 @@ class Stream(NamedTuple):
 class Phase(NamedTuple):
     """It lasts as long as the longest of its `resources`.
 
-    One that `runs_ahead` can hide behind the dense model.
+    Of one that `runs_ahead`, the clock's `hiding_share` can hide behind the dense model.
     """
 
     name: str
@@ -91,6 +94,10 @@ class Clock:
     def __init__(self, formulas: Formulas, streams: Iterable[Stream], workload: Workload) -> None:
         self.formulas, self.machine, self.dense_ms = formulas, formulas.machine, workload.dense_ms
         self._run_ahead, self._left_out = _RUN_AHEAD[workload.pipeline], _BACKWARD * workload.inference
+        self._micro_batches = workload.micro_batches
+        self._overlaps = workload.pipeline == "overlapped"
+        # The first micro-batch's vectors and the last one's gradients have nothing to travel behind.
+        self.hiding_share = 1 - 1 / workload.micro_batches if self._overlaps else 1.0
         self.curves = [Curve() for _ in _COMPUTING]
         self.load_of_resource = [(loads or (Load.CACHE_FILL,))[-1] for loads in _COMPUTING.values()]
         self.phases = [Phase(name, (at,), name in self._run_ahead) for at, name in enumerate(_COMPUTING)]
@@ -121,12 +128,16 @@ class Clock:
     def fixed_costs(self, overhead: Overhead) -> list[tuple[str, float]]:
         """Phases, each with the ms that the overhead adds to it."""
         rates = self.machine.work_rates
-        return [
+        costs = [
             ("ids_exchange", overhead.headers * self.formulas.network.latency(self.machine)),
             ("overhead", overhead.calls * rates.stack),
             *((phase, rates.kernel_call) for phase in overhead.kernels),
             *((phase, rates.sort_call) for phase in overhead.sorts),
         ]
+        return [(name, ms if name == "update" else ms * self.repeats(overhead)) for name, ms in costs]
+
+    def repeats(self, overhead: Overhead) -> int:
+        return 1 if overhead.is_for_update else self._micro_batches
 
     def fixed_ms(self, overhead: Overhead) -> tuple[float, float]:
         """What it adds to the phases that run ahead, and to the others."""
@@ -136,7 +147,8 @@ class Clock:
 
     def issue_ms(self, overhead: Overhead) -> float:
         issued = overhead.launches + overhead.collectives
-        return issued * self.machine.launch + overhead.waits * self.machine.host_wait
+        once = issued * self.machine.launch + overhead.waits * self.machine.host_wait
+        return once * self.repeats(overhead)
 
     def timeline(self, tops: Floats, overheads: Collection[Overhead]) -> Timeline:
         """`tops` has each resource's largest load."""
@@ -144,13 +156,18 @@ class Clock:
             "dense": self.dense_ms,
             "overhead": self.machine.work_rates.step,
         }
+        overlapped = dict.fromkeys(PHASES, 0.0)
         for phase, ms in zip(self.phases, self.durations(tops).tolist(), strict=True):
             lengths[phase.name] += ms
+            overlapped[phase.name] += ms * phase.runs_ahead * self.hiding_share
         for name, ms in sorted(cost for each in overheads for cost in self.fixed_costs(each)):
             lengths[name] += ms
-        ahead = sum(lengths[name] for name in self._run_ahead)
+        can_hide = overlapped if self._overlaps else {name: lengths[name] for name in self._run_ahead}
+        ahead = sum(can_hide.values())
         hidden = min(ahead, self.dense_ms)
-        exposed = lengths | {name: lengths[name] * (1 - hidden / ahead) for name in self._run_ahead if ahead}
+        exposed = lengths | {
+            name: lengths[name] - ms * (hidden / ahead) for name, ms in can_hide.items() if ahead
+        }
         issue_ms = sum(sorted(map(self.issue_ms, overheads)))
         exposed["host"] = max(0.0, issue_ms - sum(exposed.values()))
         return Timeline(exposed, lengths, hidden, issue_ms)
@@ -169,7 +186,8 @@ class Clock:
             if load in carried and (self.machine.pods > 1 or load not in FAR_LOADS):
                 at[load] = len(self.curves)
                 transport = network.far if load in FAR_LOADS else network.near
-                self.curves.append((network.all_reduce if load is Load.ALL_REDUCE else transport).curve)
+                curve = (network.all_reduce if load is Load.ALL_REDUCE else transport).curve
+                self.curves.append(curve if load in _ONCE_A_STEP else curve.in_parts(self._micro_batches))
                 self.load_of_resource.append(load)
         copies = (Load.COPIES_NEAR, Load.COPIES_FAR)
         collectives: Sequence[tuple[str, Sequence[Load]]] = (
@@ -184,7 +202,8 @@ class Clock:
         )
         for name, loads in collectives:
             if name not in self._left_out and (resources := tuple(at[load] for load in loads if load in at)):
-                self.phases.append(Phase(name, resources, name in self._run_ahead))
+                is_overlapped = self._overlaps and loads[0] in _OVERLAPPED
+                self.phases.append(Phase(name, resources, is_overlapped or name in self._run_ahead))
         return at | dict.fromkeys(DEVICE_MEMORY, DEVICE) | {Load.HOST: HOST}
 
 

@@ -48,11 +48,20 @@ def outputs_of(table: Table, batch_size: int) -> float:
 
 
 def demand(
-    table: Table, rows: range, cuts: tuple[Cut, ...], exchange: Exchange, batch_size: int, served: float
+    table: Table,
+    rows: range,
+    cuts: tuple[Cut, ...],
+    exchange: Exchange,
+    batch_size: int,
+    served: float,
+    micro_batches: int = 1,
 ) -> Demand:
-    """`served` is the number of ranks that read each holder."""
+    """Of a whole step. `served` is the number of ranks that read each holder.
+
+    Repeated ids are merged only within a micro-batch.
+    """
     where = spread(table.access, table.num_embeddings, rows, cuts)
-    features = bags_by_feature(table, batch_size)
+    features = [(bags / micro_batches, ids) for bags, ids in bags_by_feature(table, batch_size)]
     ids, vectors = exchange.expected_counts(where, features)
     id_width = _WIDTHS[np.searchsorted(_MOST_ROWS, where.rows)]
     if table.dynamic:
@@ -63,7 +72,14 @@ def demand(
         id_width += WEIGHT_BYTES * table.weighted
     id_bytes = (ids * id_width + besides) * (where.rows > 0)
     touched = where.distinct(lookups_of(table, batch_size) * served)
-    return Demand(where.rows, where.share, ids, vectors, id_bytes, touched)
+    return Demand(
+        where.rows,
+        where.share,
+        ids * micro_batches,
+        vectors * micro_batches,
+        id_bytes * micro_batches,
+        touched,
+    )
 
 
 def readers(strip: Strip, world_size: int, pod_ranks: int) -> Floats:

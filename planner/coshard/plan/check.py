@@ -57,6 +57,9 @@ def assumptions(plan: Plan) -> Iterator[str]:
         yield f"{format_bytes(staging)} of each device kept for saving, loading and resharding"
     if workload.inference:
         yield "inference, so no optimizer state and no backward pass"
+    if workload.update == "step":
+        passes = f"{workload.micro_batches} micro-batches" if workload.micro_batches > 1 else "one pass"
+        yield f"gradients that are kept until the optimizer's step, from {passes}"
     yield "no pipeline" if workload.pipeline == "none" else f"the {workload.pipeline} pipeline"
     if uniform := sum(table.access is None for table in tables):
         yield f"uniform ids in {uniform:,} of {len(tables):,} tables"

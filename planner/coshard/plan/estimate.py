@@ -79,7 +79,7 @@ class CostModel:
             )
         machine = self.machine
         target = self.target_of(table)
-        placed = place(table, layout, machine, self.formulas.batch_size)
+        placed = place(table, layout, machine, self.formulas.batch_size, self.formulas.micro_batches)
         priced = self.formulas.price(table, placed.shards)
         holders = placed.holders
         held = priced.held
@@ -147,7 +147,7 @@ class Estimate:
 
     @property
     def collectives(self) -> int:
-        return sum(overhead.collectives for overhead in self.overheads)
+        return sum(each.collectives * self.model.clock.repeats(each) for each in self.overheads)
 
     @cached_property
     def busy(self) -> dict[str, Floats]:

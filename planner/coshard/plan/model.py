@@ -151,8 +151,9 @@ class Plan:
     def traffic(self) -> Floats:
         """`[sender, receiver]`: the modelled bytes of a step under Coshard's sharders."""
         batch_size = self.workload.local_batch_size(self.world_size)
+        formats = Formats.named(self.exchange_dtype)
         return traffic_matrix(
-            self.tables, self.layouts, self.machine, batch_size, Formats.named(self.exchange_dtype)
+            self.tables, self.layouts, self.machine, batch_size, formats, self.workload.micro_batches
         )
 
     @property
@@ -189,9 +190,10 @@ class Plan:
 
     @cached_property
     def digest(self) -> str:
-        """Of the decisions and the shapes that they cut. Estimates and other inputs do not change it."""
+        """Of the decisions, the shapes that they cut, and the kind of update. Nothing else changes it."""
         shapes = {name: table.shape for name, table in self.tables.items()}
-        return digest_of([self.world_size, self.machine.pod_ranks, shapes, self.decisions()])
+        update = [] if self.workload.update == "backward" else [self.workload.update]
+        return digest_of([self.world_size, self.machine.pod_ranks, shapes, self.decisions(), *update])
 
     def inputs(self) -> dict[str, Any]:
         mixing = {"mix_types": True} if self.mix_types else {}

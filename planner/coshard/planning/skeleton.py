@@ -216,12 +216,14 @@ class Skeleton:
             rows = table.num_embeddings
             served = self._model.machine.world_size / recipe.copies
             cuts = recipe.cuts(table.shape)
-            batch_size = self._model.formulas.batch_size
+            formulas = self._model.formulas
             exchanges = (exchange_of(table, name) for name in self._exchanges)
             by_part = [
                 field
                 for each in exchanges
-                for field in demand(table, range(rows), cuts, each, batch_size, served)
+                for field in demand(
+                    table, range(rows), cuts, each, formulas.batch_size, served, formulas.micro_batches
+                )
             ]
             self._runs[key] = _in_runs(np.array(by_part), recipe.copies, recipe.span)
         runs = self._runs[key]

@@ -39,7 +39,10 @@ class Diff:
 
     @property
     def differs(self) -> bool:
-        old, new = ((p.world_size, p.machine.pod_ranks, p.exchange_dtype) for p in (self.old, self.new))
+        old, new = (
+            (p.world_size, p.machine.pod_ranks, p.exchange_dtype, p.workload.update)
+            for p in (self.old, self.new)
+        )
         return bool(self.tables) or old != new
 
     @property
@@ -202,6 +205,10 @@ def _option(value: object) -> str:
 def _arithmetic_changes(old: Plan, new: Plan) -> Iterator[str]:
     if old.exchange_dtype != new.exchange_dtype:
         yield f"vectors are exchanged as {new.exchange_dtype}, not {old.exchange_dtype}"
+    if old.workload.update != new.workload.update:
+        yield f"the tables' update is {new.workload.update}, not {old.workload.update}"
+    if old.workload.micro_batches != new.workload.micro_batches:
+        yield f"a step's micro-batches are {new.workload.micro_batches}, not {old.workload.micro_batches}"
     before, after = (plan.workload.local_batch_size(plan.world_size) * plan.world_size for plan in (old, new))
     if before != after:
         yield f"the global batch is {after:,} samples, not {before:,}"

@@ -196,6 +196,7 @@ class Annealer:
             ).reshape(-1, 4),
             curves,
             clock.dense_ms,
+            clock.hiding_share,
             np.array(
                 [self.unit_ms] * len(position) + [max(room.device.max(), 1), max(room.host.max(), 1)],
                 dtype=float,

@@ -59,11 +59,13 @@ class Scale(NamedTuple):
 
     `phases[p]` is two resources, how often the phase occurs, and whether it runs ahead. `curves[r]` is the
     loads and the times of a curve's knots. `worth` is what a unit of each resource is worth to a new piece.
+    Of the phases that run ahead, `hiding_share` can hide behind the dense model.
     """
 
     phases: Ints
     curves: Floats
     dense: float
+    hiding_share: float
     units: Floats
     worth: Floats
     device_room: Floats
@@ -303,6 +305,8 @@ def step_time(scale: Scale, floors: Floats, maxima: Floats) -> float:
             ahead += scale.phases[phase, 2] * longest
         else:
             exposed += scale.phases[phase, 2] * longest
+    exposed += ahead * (1 - scale.hiding_share)
+    ahead *= scale.hiding_share
     return float(
         (exposed + max(ahead - scale.dense, 0.0) + _HIDDEN_WEIGHT * min(ahead, scale.dense)) / scale.units[0]
     )

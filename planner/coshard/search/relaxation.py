@@ -270,7 +270,10 @@ class Relaxation:
         for hides in (False, True):
             # With the dense model in the step, what runs ahead is left out; and the other way round.
             tolls = exposed + ahead * (not hides)
-            cells = {column: 1.0 for column, phase in pairs if not (hides and phase.runs_ahead)}
+            shares = {
+                column: 1 - clock.hiding_share * (hides and phase.runs_ahead) for column, phase in pairs
+            }
+            cells = {column: share for column, share in shares.items() if share}
             dense = clock.dense_ms / self.unit if hides else 0
             self._row(
                 cells | dict(zip(self._tolls, tolls, strict=True)) | {self._device_step: -1}, -fixed - dense

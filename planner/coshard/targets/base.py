@@ -34,7 +34,19 @@ class Target(ABC):
         """Raises if no layouts could make this workload run."""
         if self.is_stock and workload.exchange_dtype != "fp32":
             raise InputError(f"exchange_dtype {workload.exchange_dtype} needs --target coshard")
+        if workload.update == "step":
+            self._check_kept_gradients(workload)
         Formats.named(workload.exchange_dtype).check_carries(workload.tables, machine.world_size)
+
+    def _check_kept_gradients(self, workload: Workload) -> None:
+        if self.is_stock:
+            raise InputError("update: step needs --target coshard")
+        for table in workload.tables:
+            if (table.options or table.target not in (None, self.name)) and not table.inference:
+                raise InputError(
+                    f"table {table.name!r} is run by stock sharders, which update it in the backward pass; "
+                    "plan without update: step"
+                )
 
     @abstractmethod
     def recipes(self, table: Table, machine: Machine, ranks: Sequence[int], fine: bool) -> Iterator[Recipe]:
@@ -65,7 +77,15 @@ class Target(ABC):
     def formulas(self, workload: Workload, machine: Machine, exchange_dtype: ExchangeDtype) -> Formulas:
         batch_size = workload.local_batch_size(machine.world_size)
         stages = machine.compute_device == "cuda" and not self.is_stock
-        return NativeFormulas(machine, batch_size, Formats.named(exchange_dtype), workload.pipeline, stages)
+        return NativeFormulas(
+            machine,
+            batch_size,
+            Formats.named(exchange_dtype),
+            workload.pipeline,
+            stages,
+            workload.micro_batches,
+            keeps_gradients=workload.update == "step",
+        )
 
     @abstractmethod
     def streams(self, collection: Hashable) -> list[Stream]:

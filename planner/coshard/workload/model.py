@@ -34,7 +34,8 @@ from coshard.workload.log_schema import IdColumn, LogSchema, RowRule
 from coshard.workload.optimizers import OptimizerField
 from coshard.workload.table import Table
 
-Pipeline = Literal["none", "sparse_dist", "prefetch"]
+Pipeline = Literal["none", "sparse_dist", "prefetch", "overlapped"]
+Update = Literal["backward", "step"]
 _BatchSize = Annotated[int, Field(gt=0, le=limits.MAX_BATCH_SIZE), WHOLE]
 # TorchRec's planner keeps the same share of each device for the dense model.
 DEFAULT_RESERVE = 0.15
@@ -62,7 +63,13 @@ class Workload(Model):
         default=0.0, description="the dense model's forward and backward pass"
     )
     pipeline: Annotated[Pipeline, choice(get_args(Pipeline), prefetch_sparse_dist="prefetch")] = Field(
-        default="none", description="which of TorchRec's training pipelines runs the step"
+        default="none", description="the training pipeline that runs the step"
+    )
+    update: Annotated[Update, choice(get_args(Update))] = Field(
+        default="backward", description="whether the backward pass or the optimizer's step updates the tables"
+    )
+    micro_batches: Annotated[int, Field(gt=0, le=limits.MAX_MICRO_BATCHES), WHOLE] = Field(
+        default=1, description="the passes among which a step's samples are divided"
     )
     constraints: Annotated[tuple[Rule, ...], Listed] = ()
     together: tuple[Annotated[tuple[Name, ...], Listed], ...] = Field(
@@ -78,6 +85,7 @@ class Workload(Model):
     def _check(self) -> Self:
         if (self.batch_size is None) == (self.global_batch_size is None):
             raise InputError("give either batch_size (for each rank) or global_batch_size")
+        self._check_update()
         first: dict[str, int] = {}
         for index, table in enumerate(self.tables):
             if first.setdefault(table.name, index) != index:
@@ -97,6 +105,14 @@ class Workload(Model):
             self._matching(rule.tables, ("constraints", index, "tables"))
         self.groups()
         return self
+
+    def _check_update(self) -> None:
+        if self.update == "step" and self.inference:
+            raise PlacedError(("update",), "a workload for inference updates nothing; remove one of them")
+        needs = {"micro_batches": self.micro_batches > 1, "pipeline": self.pipeline == "overlapped"}
+        for field, needs_kept_gradients in needs.items():
+            if needs_kept_gradients and self.update != "step":
+                raise PlacedError((field,), "the tables must keep their gradients for that; set update: step")
 
     @classmethod
     def load(cls, path: StrPath) -> Workload:

@@ -11,6 +11,7 @@ from coshard.errors import InputError
 from coshard.placement.buckets import row_multiple
 from coshard.workload.codecs import ExchangeDtype, Formats
 from coshard.workload.dynamic import NO_COPIES
+from coshard.workload.model import Update
 from coshard.workload.table import Table
 from coshard_torch.adapter.collection_plan import CollectionPlan, TablePlan, kinds_differ, unasked_bands
 from coshard_torch.adapter.exchange_formats import check_codecs, codecs_named
@@ -69,6 +70,10 @@ class Blueprint:
                 )
         return self
 
+    @property
+    def update(self) -> Update:
+        return self.settings.update or self.plan.update_in
+
     def digest(self) -> str:
         tables = [
             (table.name, table.shape, table.feature_names, table.data_type, table.dynamic)
@@ -103,7 +108,7 @@ class Blueprint:
         )
 
     def _settings_under_plan(self) -> Settings:
-        return replace(self.settings, codecs=self._codecs)
+        return replace(self.settings, codecs=self._codecs, update=self.update)
 
     @property
     def _codecs(self) -> Codecs:

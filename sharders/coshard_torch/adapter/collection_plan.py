@@ -17,6 +17,7 @@ from coshard.plan.model import digest_of
 from coshard.targets.stock_form import StockShard, StockSharding, from_stock
 from coshard.workload.codecs import ExchangeDtype
 from coshard.workload.log_schema import RowRule
+from coshard.workload.model import Update
 
 # The fields of `ParameterConstraints` that TorchRec's planner hands on to the sharder unchanged.
 _HANDED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
@@ -72,12 +73,17 @@ class CollectionPlan(ModuleShardingPlan, dict[str, TablePlan]):
         local_world_size: int,
         exchange_dtype: ExchangeDtype = "fp32",
         plan_digest: str = "",
+        update: Update = "backward",
+        micro_batches: int = 1,
     ) -> None:
         dict.__init__(self, tables)
         self.world_size = world_size
         self.local_world_size = local_world_size
         self.exchange_dtype = exchange_dtype
         self.plan_digest = plan_digest
+        # A dict has a method called `update`.
+        self.update_in = update
+        self.micro_batches = micro_batches
 
     def digest(self, *more: object) -> str:
         return digest_of(

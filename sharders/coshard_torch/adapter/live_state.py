@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -34,7 +34,7 @@ class LiveTensor(ChangingShardedTensor):
     _kind: int
 
     @classmethod
-    def of(cls, state_dicts: StateDicts, table: int, kind: int) -> LiveTensor:
+    def of(cls, state_dicts: StateDicts, table: int, kind: int) -> Self:
         store = state_dicts.table_store
         spread = store.tensors[table][kind]
         made = cls.blank(spread.flat_shape, spread.dtype, store.transport.group.process_group)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -27,6 +29,7 @@ from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reent
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.adapter.pipelines import Caller
 from coshard_torch.adapter.state_dicts import StateDicts
+from coshard_torch.adapter.stepping import Stepping, refuse_scaled_loss
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
 from coshard_torch.adapter.variable_batches import expand_bags, expand_sequences
 from coshard_torch.step.autograd import PendingOutput
@@ -77,8 +80,11 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.output_dtype = blueprint.output_dtype
         self.path = path
         self._numbers = {config.name: number for number, config in enumerate(configs)}
+        self.stepping = Stepping(engine, engine.accumulator, state_dicts) if engine.accumulator else None
+        # While `OverlappedPipeline` runs a step, this answers the model's calls.
+        self.stand_in: Callable[..., Any] | None = None
         self._tables = [
-            GuardedTable(state_dicts, number, not optimizer.frozen)
+            GuardedTable(state_dicts, number, not optimizer.frozen, self.stepping)
             for number, optimizer in enumerate(engine.optimizers)
         ]
         self._table_name_to_config = {config.name: config for config in configs}
@@ -86,7 +92,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             self.tables_attribute,
             nn.ModuleDict(dict(zip(self._table_name_to_config, self._tables, strict=True))),
         )
-        self._optimizer = TablesOptimizer(state_dicts, self.tables_attribute)
+        self._optimizer = TablesOptimizer(state_dicts, self.tables_attribute, self.stepping)
         features = [name for config in configs for name in config.feature_names]
         self._reader = BatchReader(features, engine.context.pooled, engine.context.weighted, engine.device)
         self.output_keys = [name for names in get_embedding_names_by_table(configs) for name in names]
@@ -119,6 +125,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             for table in self._tables:
                 table.follow()
             self._note_parameters()
+
+    def refuse_pending_gradients(self, action: str) -> None:
+        if self.stepping:
+            self.stepping.refuse_pending(action)
 
     def start_marks(self, save: str) -> None:
         """From now on, `marks` tells which rows of a table have changed since this save."""
@@ -185,7 +195,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     @never_compiled
     def forward(self, *arguments: Any, **named: Any) -> Any:
         with self.engine.threads.lock:
-            return super().forward(*arguments, **named)
+            return (self.stand_in or super().forward)(*arguments, **named)
 
     def create_context(self) -> Context:
         return Context()
@@ -227,7 +237,15 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.state_dicts.settle(received)
         received = engine.current(received)
         scale = 1 / engine.group.size if divides_gradients() else 1.0
-        training = Training(scale, self._frozen(), self.state_dicts.updating, inserts=gives_rows(self))
+        frozen = self._frozen()
+        training = Training(
+            scale,
+            frozen,
+            around_update=nullcontext if self.stepping else self.state_dicts.updating,
+            inserts=gives_rows(self),
+            leaves_travelling=self.stand_in is not None,
+            admit_backward=partial(self._admit_backward, frozen),
+        )
         output = PendingOutput(engine, received, training, self._external)
         if engine.table_store.dynamic:
             self.state_dicts.copies.after_change()
@@ -236,6 +254,14 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         if self._after_output:
             self._after_output()
         return output
+
+    def _admit_backward(self, frozen: frozenset[int]) -> None:
+        if len(frozen.union(self._external)) == len(self._tables):
+            return
+        if self.stepping:
+            self.stepping.admit_backward_pass(self.blueprint.plan.micro_batches)
+        else:
+            refuse_scaled_loss()
 
     def _frozen(self) -> frozenset[int]:
         # A weight that is watched would otherwise answer in Python, which is slow.

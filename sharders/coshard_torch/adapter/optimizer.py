@@ -6,17 +6,51 @@ from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
 
 from coshard.errors import InputError
 from coshard_torch.adapter.live_state import LiveTensor, OfOwnTables, live_states
 from coshard_torch.adapter.state_dicts import StateDicts
+from coshard_torch.adapter.stepping import Stepping
 from coshard_torch.tables.progress import Progress
+from coshard_torch.upstream.torch import optimizers_in_backward
 
 
-class _InBackward(FusedOptimizer):
-    """Tables are updated during backward, so this only carries learning rates and state.
+class WeightWithGradient(nn.Parameter):
+    """Under `update="step"`. torch would want a real `.grad` to have the shape of this rank's tiles."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        own = self._own_optimizer()
+        return own.stepping.gradient_of(own.number) if own and own.stepping else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (own := self._own_optimizer()) and own.stepping:
+            own.stepping.set_gradient(own.number, value)
+
+    def _own_optimizer(self) -> OwnOptimizer | None:
+        """A copy of the weight has none."""
+        return next((each for each in optimizers_in_backward(self) if isinstance(each, OwnOptimizer)), None)
+
+
+class _TableWithGradient(LiveTensor):
+    """The same, for a table as `fused_optimizer` lists it."""
+
+    stepping: Stepping
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.stepping.gradient_of(self._table)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.stepping.set_gradient(self._table, value)
+
+
+class _OfTables(FusedOptimizer):
+    """Without `stepping`, tables are updated during backward, and this only carries rates and state.
 
     `numbers` has the table that each parameter stands for.
     """
@@ -27,7 +61,9 @@ class _InBackward(FusedOptimizer):
         params: Mapping[str, Tensor],
         numbers: Mapping[Tensor, int],
         groups: list[Any],
+        stepping: Stepping | None,
     ) -> None:
+        self.stepping = stepping
         store = state_dicts.table_store
         self._progress = store.progress
         self._numbers = list(numbers.values())
@@ -38,10 +74,14 @@ class _InBackward(FusedOptimizer):
         self.state = OfOwnTables(state, numbers, state_dicts)
 
     def step(self, closure: Any = None) -> None:
-        """The update was made during backward."""
+        if self.stepping and closure:
+            raise InputError('under update="step", the tables\' optimizer takes no closure; call it yourself')
+        if self.stepping:
+            self.stepping.step(self._numbers)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        """No gradient is kept."""
+        if self.stepping:
+            self.stepping.zero_grad(self._numbers)
 
     def set_optimizer_step(self, step: int) -> None:
         self._progress.steps[self._numbers] = step
@@ -53,29 +93,40 @@ class _InBackward(FusedOptimizer):
             group.update(params_dict)
 
 
-class TablesOptimizer(_InBackward):
+class TablesOptimizer(_OfTables):
     """There is a parameter group for each distinct optimizer. Its `lr` is read at every update."""
 
-    def __init__(self, state_dicts: StateDicts, prefix: str) -> None:
+    def __init__(self, state_dicts: StateDicts, prefix: str, stepping: Stepping | None) -> None:
         store = state_dicts.table_store
         params: dict[str, Tensor] = {}
         numbers: dict[Tensor, int] = {}
         for number, (table, spec) in enumerate(zip(store.tables, store.optimizers, strict=True)):
             if not spec.external:
-                weights = params[f"{prefix}.{table.name}.weight"] = LiveTensor.of(state_dicts, number, kind=0)
+                weights = _listed_table(state_dicts, number, stepping)
+                params[f"{prefix}.{table.name}.weight"] = weights
                 numbers[weights] = number
                 store.progress.groups[spec]["params"].append(weights)
         groups = [group for group in store.progress.groups.values() if group["params"]]
-        super().__init__(state_dicts, params, numbers, groups)
+        super().__init__(state_dicts, params, numbers, groups, stepping)
 
 
-class OwnOptimizer(_InBackward):
+def _listed_table(state_dicts: StateDicts, number: int, stepping: Stepping | None) -> LiveTensor:
+    if stepping is None:
+        return LiveTensor.of(state_dicts, number, kind=0)
+    table = _TableWithGradient.of(state_dicts, number, kind=0)
+    table.stepping = stepping
+    return table
+
+
+class OwnOptimizer(_OfTables):
     """Of one table. As in TorchRec its key is empty, so a `CombinedOptimizer` can give it the weight's."""
 
-    def __init__(self, state_dicts: StateDicts, number: int, weight: Tensor) -> None:
+    def __init__(
+        self, state_dicts: StateDicts, number: int, weight: Tensor, stepping: Stepping | None
+    ) -> None:
         self._group = _OwnGroup(state_dicts.table_store.progress, number, weight)
-        self._number = number
-        super().__init__(state_dicts, {"": weight}, {weight: number}, [self._group])
+        self.number = number
+        super().__init__(state_dicts, {"": weight}, {weight: number}, [self._group], stepping)
 
     @property
     def has_own_rate(self) -> bool:
@@ -83,18 +134,23 @@ class OwnOptimizer(_InBackward):
 
     @property
     def rate_in_use(self) -> float:
-        return self._progress.rate_of(self._number)
+        return self._progress.rate_of(self.number)
 
     def step(self, closure: Any = None) -> None:
-        """As under stock sharders, this puts its rate back in use."""
-        if self.has_own_rate:
-            self._progress.give_own_rate(self._number, self._group["lr"])
+        self._use_own_rate()
+        super().step(closure)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        self.step()
+        self._use_own_rate()
+        super().zero_grad(set_to_none)
+
+    def _use_own_rate(self) -> None:
+        """As under stock sharders, either call puts its rate back in use."""
+        if self.has_own_rate:
+            self._progress.give_own_rate(self.number, self._group["lr"])
 
     def yield_to_shared_rate(self, forgets_own: bool) -> None:
-        self._progress.end_own_rate(self._number)
+        self._progress.end_own_rate(self.number)
         if forgets_own:
             self._group.has_own_rate = False
 

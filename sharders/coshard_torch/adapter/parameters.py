@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from coshard.errors import InputError
 from coshard_torch.adapter.aliases import Aliases
-from coshard_torch.adapter.optimizer import OwnOptimizer
+from coshard_torch.adapter.optimizer import OwnOptimizer, WeightWithGradient
 from coshard_torch.adapter.state_dicts import StateDicts
+from coshard_torch.adapter.stepping import Stepping
 from coshard_torch.adapter.unsharded import is_whole_in
 from coshard_torch.adapter.watching import Untouched, watch
 from coshard_torch.upstream.torch import mark_as_fused, writes_to
@@ -38,7 +39,9 @@ class TableModule(nn.Module):
     Either way its `requires_grad` says whether the table is trained.
     """
 
-    def __init__(self, state_dicts: StateDicts, number: int, requires_grad: bool) -> None:
+    def __init__(
+        self, state_dicts: StateDicts, number: int, requires_grad: bool, stepping: Stepping | None
+    ) -> None:
         super().__init__()
         self._state_dicts = state_dicts
         self._store = state_dicts.table_store
@@ -51,7 +54,9 @@ class TableModule(nn.Module):
         if parts:
             self.id_map = _MapNames([*parts, "clock"], self._store.transport.device)
         if not self._store.optimizers[number].external:
-            mark_as_fused(self.weight, OwnOptimizer(state_dicts, number, self.weight))
+            if stepping:
+                self.weight.__class__ = WeightWithGradient
+            mark_as_fused(self.weight, OwnOptimizer(state_dicts, number, self.weight, stepping))
         self.follow()
 
     def follow(self) -> None:

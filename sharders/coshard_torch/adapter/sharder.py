@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal, NoReturn, get_args
 
 import torch
@@ -15,6 +16,7 @@ from torchrec.distributed.types import ShardingType
 
 from coshard.errors import InputError
 from coshard.workload.codecs import ExchangeDtype, read_exchange_dtype
+from coshard.workload.model import Update
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan, table_plan_of
 from coshard_torch.adapter.dynamic import (
@@ -28,7 +30,13 @@ from coshard_torch.adapter.first_weights import initialize
 from coshard_torch.adapter.modules import ShardedBags, ShardedCollection, ShardedSequences
 from coshard_torch.adapter.options import fused_options, optimizer_spec, output_dtype
 from coshard_torch.adapter.state_dicts import StateDicts
-from coshard_torch.adapter.stock_fallback import FUSE_IT, checked_digest, table_for_stock_sharders
+from coshard_torch.adapter.stock_fallback import (
+    FUSE_IT,
+    checked_digest,
+    fused_table,
+    shard_unless_fused,
+    table_for_stock_sharders,
+)
 from coshard_torch.adapter.tables import refuse_stashing, table_of
 from coshard_torch.adapter.ties import SeenWeights, forbid_lookups
 from coshard_torch.comm.agreement import together
@@ -52,6 +60,7 @@ def sharders(
     seed: int | None = None,
     qcomm_codecs_registry: Mapping[str, Any] | None = None,
     shared_memory: bool = True,
+    update: Update | None = None,
 ) -> list[Any]:
     """Our sharders for bags and sequences, fixed or dynamic, and TorchRec's for the other module types.
 
@@ -59,11 +68,15 @@ def sharders(
     gradients in a fixed order. `exchange_dtype` overrides the plan's. `seed` decides the first weights, and
     defaults to rank 0's `torch.initial_seed()`. Without `shared_memory`, the CPU ranks of one host send their
     messages through the process group too.
+
+    With `update="step"`, tables keep their gradients until the fused optimizer's `step()`. With "backward",
+    the backward pass updates them. The default is the plan's, which is "backward" unless its workload says.
     """
     choices = {
         "kernel": (kernel, get_args(KernelName)),
         "bad_ids": (bad_ids, ("raise", "ignore")),
         "all_reduce": (all_reduce, get_args(AllReduce)),
+        "update": ("backward" if update is None else update, get_args(Update)),
     }
     for name, (value, allowed) in choices.items():
         if value not in allowed:
@@ -74,14 +87,18 @@ def sharders(
         raise InputError(f"exchange_dtype: {error}") from None
     if exchange_dtype and qcomm_codecs_registry:
         raise InputError("give exchange_dtype or qcomm_codecs_registry, not both")
-    settings = Settings(kernel, bad_ids, all_reduce, shared_memory=shared_memory)
+    settings = Settings(kernel, bad_ids, all_reduce, shared_memory=shared_memory, update=update)
     seen = SeenWeights()
     ours = [
         kind(dict(fused_params or {}), settings, exchange_dtype, seed, qcomm_codecs_registry, seen)
         for kind in (BagSharder, SequenceSharder, DynamicBagSharder, DynamicSequenceSharder)
     ]
     taken = [sharder.module_type for sharder in ours]
-    return [*ours, *(sharder for sharder in get_default_sharders() if sharder.module_type not in taken)]
+    others = [sharder for sharder in get_default_sharders() if sharder.module_type not in taken]
+    if update == "step":
+        for sharder in others:
+            sharder.shard = partial(shard_unless_fused, sharder.shard)
+    return [*ours, *others]
 
 
 class CollectionSharder(BaseEmbeddingSharder):
@@ -104,6 +121,7 @@ class CollectionSharder(BaseEmbeddingSharder):
         super().__init__(fused_params=fused_params, qcomm_codecs_registry=codecs)
         # What this sharder was told to send. Only without it does the plan decide.
         self.exchange_dtype = name_of(codecs.get(self.codecs_key)) if codecs else exchange_dtype
+        self.update = settings.update
         self._settings = settings
         self._seed = seed
         self._seen = seen
@@ -183,6 +201,7 @@ class CollectionSharder(BaseEmbeddingSharder):
             "dynamic tables": isinstance(module, DynamicCollection),
             "exchange_dtype": self.exchange_dtype and not self.qcomm_codecs_registry,
             'bad_ids="ignore"': self._settings.bad_ids == "ignore",
+            'update="step"': self.update == "step" and fused_table(plan) is not None,
         }
         if lacking := [name for name, is_used in ours_alone.items() if is_used]:
             raise InputError(

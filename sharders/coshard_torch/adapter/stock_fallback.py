@@ -5,7 +5,7 @@ Each shard of such a table is a parameter of the script's optimizer. Only stock 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from coshard.errors import InputError
@@ -15,6 +15,7 @@ from coshard_torch.adapter.collection_plan import CollectionPlan, layout_of
 from coshard_torch.adapter.tables import table_of
 
 FUSE_IT = 'give it compute_kernel="fused", or make it data-parallel'
+_NEVER_FUSED = ("dense", "quant", "quant_uvm", "quant_uvm_caching")
 
 
 def is_sharded_and_dense(entry: Any) -> bool:
@@ -25,6 +26,23 @@ def table_for_stock_sharders(plan: Mapping[str, Any]) -> str | None:
     if isinstance(plan, CollectionPlan):
         return None
     return next((name for name, entry in plan.items() if is_sharded_and_dense(entry)), None)
+
+
+def fused_table(plan: Mapping[str, Any]) -> str | None:
+    """One that stock sharders would update in the backward pass."""
+    return next((name for name, each in plan.items() if each.compute_kernel not in _NEVER_FUSED), None)
+
+
+def shard_unless_fused(
+    shard: Callable[..., Any], module: Any, params: Any, *others: Any, **named: Any
+) -> Any:
+    """Under `update="step"`, for a module that only a stock sharder knows."""
+    if (name := fused_table(params)) and any(each.requires_grad for each in module.parameters()):
+        raise InputError(
+            f"table {name!r} is in a {type(module).__name__}, which only stock sharders run, and they have "
+            'no update="step"; use an EmbeddingBagCollection or an EmbeddingCollection, or freeze it'
+        )
+    return shard(module, params, *others, **named)
 
 
 def checked_digest(plan: Mapping[str, Any], configs: Sequence[Any], world_size: int) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from coshard_torch.adapter.optimizer import WeightWithGradient
 from coshard_torch.upstream.torch import tree_leaves, without_torch_function
 
 # What loops over a model's parameters commonly ask. None of it leads to the values.
@@ -18,7 +19,9 @@ _HARMLESS = {
 
 
 class Untouched(nn.Parameter):
-    """A parameter has this class until anything else is done with it, and is then a plain one again."""
+    """A parameter has this class until anything else is done with it, and then its `plain_class` again."""
+
+    plain_class: ClassVar[type[nn.Parameter]] = nn.Parameter
 
     @classmethod
     def __torch_function__(
@@ -27,12 +30,17 @@ class Untouched(nn.Parameter):
         if function not in _HARMLESS:
             for each in tree_leaves((args, kwargs)):
                 if isinstance(each, Untouched):
-                    each.__class__ = nn.Parameter  # type: ignore[assignment]
+                    each.__class__ = each.plain_class  # type: ignore[assignment]
         with without_torch_function():
             return function(*args, **(kwargs or {}))
 
 
+class _UntouchedWithGradient(Untouched, WeightWithGradient):
+    plain_class = WeightWithGradient
+
+
 def watch(parameter: nn.Parameter) -> None:
     """One of any other class is left as it is, and so counts as touched."""
-    if type(parameter) is nn.Parameter:
-        parameter.__class__ = Untouched
+    for watched in (Untouched, _UntouchedWithGradient):
+        if type(parameter) is watched.plain_class:
+            parameter.__class__ = watched

@@ -60,6 +60,11 @@ def job_of(model: nn.Module, optimizers: Any, writes: bool = False) -> Iterator[
         yield Job(stack.enter_context(unwrapped(model)), listed(optimizers), group)
 
 
+def refuse_pending_gradients(model: nn.Module, action: str) -> None:
+    for collection in _our_collections(model):
+        collection.refuse_pending_gradients(action)
+
+
 def group_of(model: nn.Module) -> Group:
     """The ranks that share the model. If it does not say, they are all ranks of the job."""
     if not dist.is_initialized():

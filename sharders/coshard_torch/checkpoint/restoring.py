@@ -22,7 +22,7 @@ from coshard_torch.checkpoint.entries import Entry, state_entries
 from coshard_torch.checkpoint.failures import on_all_ranks
 from coshard_torch.checkpoint.id_maps import dynamic_keys, map_keys
 from coshard_torch.checkpoint.integrity import check_files
-from coshard_torch.checkpoint.job import Job, group_of, job_of
+from coshard_torch.checkpoint.job import Job, group_of, job_of, refuse_pending_gradients
 from coshard_torch.checkpoint.keys import IN_GROUP, MODEL, matching_tables
 from coshard_torch.checkpoint.loading import Loading, not_yet_made
 from coshard_torch.checkpoint.optimizer_kinds import check_optimizers
@@ -85,6 +85,7 @@ def load_checkpoint(
     patterns of parameters, modules or tables that stay as they are, with their optimizers' state.
     """
     background.finish_earlier(group_of(model))
+    refuse_pending_gradients(model, "a load")
     with job_of(model, optimizers, writes=True) as job:
         note_first_rates(job.states)
         path = _find(Path(directory), job.group)

@@ -21,7 +21,7 @@ from coshard_torch.checkpoint.entries import Entry
 from coshard_torch.checkpoint.failures import on_all_ranks
 from coshard_torch.checkpoint.finite import is_finite
 from coshard_torch.checkpoint.increments import marks_on_all_ranks, tables_to_inherit
-from coshard_torch.checkpoint.job import Job, group_of, job_of
+from coshard_torch.checkpoint.job import Job, group_of, job_of, refuse_pending_gradients
 from coshard_torch.checkpoint.keys import rank_key
 from coshard_torch.checkpoint.manifest import Manifest, Parent
 from coshard_torch.checkpoint.output_order import output_orders
@@ -87,6 +87,7 @@ def save_checkpoint(  # type: ignore[misc]
         raise InputError(f"keep must be at least 1 and step at least 0, not {keep} and {step}")
     group = group_of(model)
     background.finish_earlier(group)
+    refuse_pending_gradients(model, "a checkpoint")
     with job_of(model, optimizers) as job:
         save = _prepare(job, Path(directory), step, extra or {}, stateful or {}, keep)
         if incremental:

@@ -23,6 +23,7 @@ from coshard_torch.adapter.unsharded import UnshardedTable
 from coshard_torch.comm.group import Group
 from coshard_torch.commands.clicks import GeneratedClicks
 from coshard_torch.commands.model import EPS, Embeddings, shard, take_step, unfused_optimizers
+from coshard_torch.commands.passes import micro_batches_of
 from coshard_torch.state.sharded_tensors import from_state_value
 from coshard_torch.state.spread import Spread
 
@@ -109,17 +110,18 @@ def compare(plan: Plan, group: Group, batch_size: int, seed: int = 0, **options:
     mine = even_runs(total, group.size)[group.rank]
     spans = [table.embedding_dim * len(table.pooling_factors) for table in reference.tables]
     errors = torch.zeros(len(tables), 2)
+    # In a full bucket, which ids keep their rows depends on how a step's ids are divided.
+    passes = 1 if dynamic else plan.workload.micro_batches
     for step in range(STEPS):
         everything = clicks.samples(step * total, total)
         expected = reference(reference.batch(everything, torch.device("cpu")).features)
-        found = sharded(
-            reference.batch(clicks.samples(step * total + mine.start, len(mine)), group.device).features
-        )
+        parts = micro_batches_of(clicks.samples(step * total + mine.start, len(mine)), passes)
+        found = torch.cat([sharded(reference.batch(each, group.device).features) for each in parts])
         direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(seed + step)) / total
         own = slice(mine.start, mine.stop)
         (expected * direction).sum().backward()
         (found * direction[own].to(group.device) * group.size).sum().backward()
-        take_step(unfused)
+        take_step([*unfused, sharded.fused_optimizer])
         pairs = zip(
             found.detach().cpu().split(spans, dim=1), expected[own].detach().split(spans, dim=1), strict=True
         )

@@ -28,7 +28,9 @@ from coshard_torch.checkpoint.saving import diverged, save_checkpoint
 from coshard_torch.comm.agreement import together
 from coshard_torch.comm.group import Group
 from coshard_torch.commands.clicks import ClickSource
-from coshard_torch.commands.model import EPS, Dlrm, shard, table_name, take_step, unfused_optimizers
+from coshard_torch.commands.model import EPS, Dlrm, shard, table_name, unfused_optimizers
+from coshard_torch.commands.passes import Passes, micro_batches_of
+from coshard_torch.state.memory import HOST
 
 _DENSE_LEARNING_RATE = 0.01
 # For a loss that is a mean over the batch, of which each row sees only a small part.
@@ -77,6 +79,7 @@ class Trainer:
             torch.optim.Adam(dense, lr=_DENSE_LEARNING_RATE, eps=EPS),
             *unfused_optimizers(self.model, plan.tables, lr),
         ]
+        self._passes = Passes(self.model, self._optimizers, workload, self._batch, group)
         self._step = self._samples = 0
         self._saving: Future[Path] | None = None
 
@@ -91,17 +94,10 @@ class Trainer:
         started = time.perf_counter()
         batches = self._source.training(self._samples, self._batch, self._mine)
         while self._step < schedule.steps:
-            batch = self._embeddings.batch(next(batches), self._group.device)
-            # Ranks' gradients are averaged, so this makes the loss the mean over the global batch.
-            loss = (
-                F.binary_cross_entropy_with_logits(self.model(batch), batch.labels, reduction="sum")
-                / self._batch
-            )
-            (loss * self._group.size).backward()
-            take_step(self._optimizers)
+            parts = micro_batches_of(next(batches), self._passes.count)
+            losses.append(self._passes.train([self._embeddings.batch(each, HOST) for each in parts]))
             self._step += 1
             self._samples += self._batch
-            losses.append(loss.detach())
             is_last = self._step == schedule.steps
             rate = (self._samples - first_samples) / (time.perf_counter() - started)
             if len(losses) % _STEPS_BETWEEN_CHECKS == 0:

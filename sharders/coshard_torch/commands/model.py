@@ -76,6 +76,17 @@ class ModelInput:
     labels: Tensor
     features: dict[str, Any]
 
+    def to(self, device: torch.device, non_blocking: bool = False) -> ModelInput:
+        return ModelInput(
+            self.dense.to(device, non_blocking=non_blocking),
+            self.labels.to(device, non_blocking=non_blocking),
+            {name: each.to(device, non_blocking=non_blocking) for name, each in self.features.items()},
+        )
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for each in (self.dense, self.labels, *self.features.values()):
+            each.record_stream(stream)
+
 
 class Embeddings(nn.Module):
     """Gives `[sample, the dims of all features]`, in the order of `tables`. Sequences are averaged."""

@@ -136,7 +136,15 @@ def planned_name(plan: Plan, path: str, name: str) -> str:
 def collection_plan(plan: Plan, names: Mapping[str, str]) -> CollectionPlan:
     """`names` maps a collection's tables to their names in the plan."""
     tables = {name: table_plan(plan, planned) for name, planned in names.items()}
-    return CollectionPlan(tables, plan.world_size, plan.machine.pod_ranks, plan.exchange_dtype, plan.digest)
+    return CollectionPlan(
+        tables,
+        plan.world_size,
+        plan.machine.pod_ranks,
+        plan.exchange_dtype,
+        plan.digest,
+        plan.workload.update,
+        plan.workload.micro_batches,
+    )
 
 
 def table_plan(plan: Plan, name: str) -> TablePlan:

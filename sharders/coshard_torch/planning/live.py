@@ -42,6 +42,8 @@ def reshard(
 
     def blueprints() -> list[Blueprint]:
         loaded = as_plan(plan)
+        for module in ours:
+            module.refuse_pending_gradients("a reshard")
         return [_blueprint(loaded, module).checked(group.size) for module in ours]
 
     agreed = together(group, blueprints, lambda found: "-".join(each.digest() for each in found))
@@ -72,7 +74,13 @@ def _blueprint(plan: Plan, module: ShardedCollection) -> Blueprint:
                 f"the plan gives table {table.name!r} another output_dtype or stochastic_rounding, which "
                 "cannot change while it trains; save a checkpoint, and load it under the new plan"
             )
-    return replace(running, plan=tables)
+    blueprint = replace(running, plan=tables)
+    if blueprint.update != running.update:
+        raise InputError(
+            f"the plan has update: {blueprint.update}, and the model runs with update: {running.update}, "
+            "which cannot change while it trains; plan again with that"
+        )
+    return blueprint
 
 
 def _bands_with_own_state(module: ShardedCollection) -> dict[str, list[range]]:

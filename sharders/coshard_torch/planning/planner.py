@@ -47,8 +47,9 @@ class Planner(ShardingPlanner):
     """Built and called like `EmbeddingShardingPlanner`. It plans for the sharders that it is given.
 
     `topology` is TorchRec's, a `coshard.Topology`, a `Cluster`, or None for the running job's.
-    `hardware` is a profile or a preset's name. `dense_ms` and `pipeline` are a workload's; a cache with
-    `prefetch_pipeline` implies the prefetching pipeline. After planning, `last_plan` is the `coshard.Plan`.
+    `hardware` is a profile or a preset's name. `dense_ms`, `pipeline` and `micro_batches` are a
+    workload's, so `batch_size` is that of all micro-batches together. A cache with `prefetch_pipeline`
+    implies the prefetching pipeline. After planning, `last_plan` is the `coshard.Plan`.
 
     `start_from` is the plan that runs now: a `ShardingPlan`, a `coshard.Plan` or its file. The new plan stays
     close to it, and the checkpoints that were saved under it still load. `workload` is a `coshard.Workload`
@@ -77,6 +78,7 @@ class Planner(ShardingPlanner):
         hardware: HardwareProfile | str | None = None,
         dense_ms: float = 0.0,
         pipeline: Pipeline | None = None,
+        micro_batches: int | None = None,
         start_from: Any = None,
         workload: Workload | StrPath | None = None,
         column_splits: bool = False,
@@ -104,6 +106,7 @@ class Planner(ShardingPlanner):
             warnings.warn(
                 f"Coshard's own search takes the place of the {names}, which it does not use", stacklevel=2
             )
+        step = {"dense_ms": dense_ms, "pipeline": pipeline, "micro_batches": micro_batches}
         self._wishes = Wishes(
             topology,
             batch_size or DEFAULT_BATCH_SIZE,
@@ -115,7 +118,7 @@ class Planner(ShardingPlanner):
             start_from,
             measured,
             column_splits,
-            {name: value for name, value in {"dense_ms": dense_ms, "pipeline": pipeline}.items() if value},
+            {name: value for name, value in step.items() if value},
         )
         self.last_plan: Plan | None = None
         self._selected_options: Callable[[], list[Any]] = list

@@ -229,7 +229,7 @@ class Request:
             reserve=reserve,
             exchange_dtype=_exchange_dtype(collections),
             unsharded=self._unsharded,
-            **wishes.step,
+            **_step_of(workload, collections, wishes.step),
         )
         blank = draft(workload, machine, plan_target(collections))
         return continuity.nearest_plan(blank, self._names) if continuity else search(blank)
@@ -240,6 +240,19 @@ class Request:
             for shard in option.shards:
                 used[shard.rank] += getattr(shard.storage, "ssd", 0)
         return used
+
+
+def _step_of(
+    workload: Workload, collections: Sequence[Collection], stated: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the sharders were told of the update overrides a measured workload's."""
+    told = {each.sharder.update for each in collections if each.is_ours}
+    if "step" in told:
+        return {"update": "step", **stated}
+    if "backward" in told and workload.update == "step":
+        return {"update": "backward", "micro_batches": 1, "pipeline": "none", **stated}
+    has_micro_batches = stated.get("micro_batches", 1) > 1 or stated.get("pipeline") == "overlapped"
+    return {"update": "step", **stated} if has_micro_batches and "backward" not in told else dict(stated)
 
 
 def _exchange_dtype(collections: Sequence[Collection]) -> ExchangeDtype:

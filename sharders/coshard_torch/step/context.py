@@ -14,6 +14,7 @@ from coshard.schedule.id_layout import IdLayouts, lanes_in_batch, sorted_lengths
 from coshard.schedule.routing import Routing
 from coshard.schedule.sort_room import SortRoom
 from coshard.schedule.vector_layout import VectorLayout, VectorLayouts
+from coshard.workload.model import Update
 from coshard.workload.table import Table
 from coshard_torch.kernels.choice import KernelName
 from coshard_torch.primitives.backend import Backend
@@ -34,6 +35,8 @@ class Settings:
     all_reduce: AllReduce = "native"
     codecs: Codecs | None = None
     shared_memory: bool = True
+    # A sharder leaves it None if the plan is to decide.
+    update: Update | None = None
 
 
 class BatchShape(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -18,9 +17,10 @@ from coshard.workload.table import Table
 from coshard_torch.comm.agreement import together
 from coshard_torch.primitives.backend import Backend
 from coshard_torch.primitives.data import Batch
+from coshard_torch.step.accumulator import Accumulator
 from coshard_torch.step.context import BatchShape, Settings, StepContext
 from coshard_torch.step.ids import NO_FLAGS, CountsInFlight, ReceivedIds
-from coshard_torch.step.replicas import Replicas
+from coshard_torch.step.replicas import ReplicaSets
 from coshard_torch.step.threads import threads_of
 from coshard_torch.step.vectors import OutputExchange, Training
 from coshard_torch.tables.choice import make_store
@@ -62,11 +62,13 @@ class Engine:
         # Without an input that needs a gradient, autograd would not call the backward pass.
         self.anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
         self._setup = setup
-        self._replicas: dict[tuple[bool, ...], Replicas] = {}
+        self._replicas = ReplicaSets()
         self.context = self._new_context(setup)
         self._dynamic = dynamic_tables(tables, quantiles or {})
         arrangement = self._arrangement(setup, self.context)
         self.table_store = TableStore(tables, optimizers, self._dynamic, arrangement, transport.for_state())
+        keeps_gradients = setup.settings.update == "step"
+        self.accumulator = Accumulator(self.table_store, self._replicas) if keeps_gradients else None
 
     def reshard(self, setup: Setup, batch_bytes: int, spills: bool) -> None:
         """All ranks call it. Steps that are under way see a new context, and begin again under it."""
@@ -108,11 +110,11 @@ class Engine:
         replicas = None
         if training is not None:
             self._refuse_training_copies(training)
-            is_summed = tuple(s.sums_gradients and not s.shape.tables <= training.frozen for s in stores)
-            if is_summed not in self._replicas:
-                self._replicas[is_summed] = Replicas(self.context, list(compress(stores, is_summed)))
-            replicas = self._replicas[is_summed]
-        return OutputExchange(self.current(received), self.table_store, training or Training(), replicas)
+            later = self.accumulator.tables if self.accumulator else frozenset()
+            replicas = self._replicas.without(training.frozen | later, self.context, stores)
+        return OutputExchange(
+            self.current(received), self.table_store, training or Training(), replicas, self.accumulator
+        )
 
     def _refuse_training_copies(self, training: Training) -> None:
         for store in self.table_store.stores:

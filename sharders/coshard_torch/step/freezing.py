@@ -4,19 +4,22 @@ from collections.abc import Collection
 
 import numpy as np
 
-from coshard.arrays import edges_of, starts_of
+from coshard.arrays import Ints, edges_of, starts_of
 from coshard.schedule.routing import Routing
 from coshard_torch.primitives.data import Bags, Records
 from coshard_torch.primitives.indexing import Runs, offsets_of
+
+
+def tables_of_replies(routing: Routing) -> Ints:
+    by_tile = np.array([held.table for store in routing.stores for held in store.held], dtype=np.int64)
+    return by_tile.repeat(np.concatenate([store.tiles["replies"] for store in routing.stores]))
 
 
 def without_tables(
     tables: Collection[int], routing: Routing, bags: Bags, replies: Records
 ) -> tuple[Bags, Records]:
     """Their replies keep their numbers, and have no vectors."""
-    is_kept = np.array(
-        [held.table not in tables for store in routing.stores for held in store.held], dtype=bool
-    ).repeat(np.concatenate([store.tiles["replies"] for store in routing.stores]))
+    is_kept = np.isin(tables_of_replies(routing), list(tables), invert=True)
     old = replies.host
     new = replies.host.copy()
     id_counts = np.diff(bags.id_edges) * is_kept

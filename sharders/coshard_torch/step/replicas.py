@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -82,20 +83,50 @@ class Replicas:
             backend.assemble(arena, dense, runs)
 
 
+class ReplicaSets:
+    """The `Replicas` for each choice of tables to train, under the present plan."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[bool, ...], Replicas] = {}
+
+    def without(self, tables: frozenset[int], context: StepContext, stores: Sequence[Store]) -> Replicas:
+        is_summed = tuple(store.sums_gradients and not store.shape.tables <= tables for store in stores)
+        if is_summed not in self._known:
+            self._known[is_summed] = Replicas(context, list(compress(stores, is_summed)))
+        return self._known[is_summed]
+
+    def clear(self) -> None:
+        """It comes before a reshard."""
+        self._known.clear()
+
+
 class SumsInFlight:
     def __init__(self, replicas: Replicas, dense: Tensor, all_reduce: Pending[Tensor] | None) -> None:
         self._replicas = replicas
         self._dense = dense
         self._all_reduce = all_reduce
+        self._is_summed = False
+
+    def by_store(self) -> dict[Store, Tensor]:
+        """Waits for the sums. Each is laid out as its store's weights are."""
+        self._wait()
+        pairs = zip(self._replicas.stores, self._replicas.spans, strict=True)
+        return {store: self._dense[span.values] for store, span in pairs}
 
     def apply(self, next_steps: Callable[[Store], dict[Step, frozenset[int]]]) -> dict[int, Tensor]:
         """Waits for the sums, and takes the step on every copy. Gives the gradients of external tables."""
+        self._wait()
+        with phase(PhaseName.UPDATE):
+            return self._take_steps(next_steps)
+
+    def _wait(self) -> None:
+        if self._is_summed:
+            return
         if self._replicas.size_on_all:
             with phase(PhaseName.ALL_REDUCE):
                 self._sum_on_all_ranks()
         self._replicas.sum_in_groups(self._dense)
-        with phase(PhaseName.UPDATE):
-            return self._take_steps(next_steps)
+        self._is_summed = True
 
     def _sum_on_all_ranks(self) -> None:
         if self._all_reduce:
@@ -113,7 +144,8 @@ class SumsInFlight:
             if not store.optimizer.external:
                 for step, tables in steps.items():
                     sums = dense[span.values], dense[span.reads]
-                    store.apply(*(sums if len(steps) == 1 else _only_of(tables, store, *sums)), step)
+                    is_for_all = tables == store.shape.tables
+                    store.apply(*(sums if is_for_all else _only_of(tables, store, *sums)), step)
                 continue
             (step,) = steps
             tiles = store.shape.tiles

@@ -16,10 +16,13 @@ from coshard.schedule.locator import BAD_ID
 from coshard.schedule.wire import Signal
 from coshard_torch.primitives.data import Bags, Records, Vectors, allocate
 from coshard_torch.primitives.indexing import Runs, offsets_of
+from coshard_torch.step.accumulator import Accumulator
 from coshard_torch.step.freezing import without_tables
 from coshard_torch.step.ids import ReceivedIds
+from coshard_torch.step.kept import KeptGradients
 from coshard_torch.step.phases import phase
 from coshard_torch.step.replicas import Replicas
+from coshard_torch.step.updates import update_store
 from coshard_torch.step.weight_gradients import weight_gradients
 from coshard_torch.tables.optimizer import Step
 from coshard_torch.tables.store import Store
@@ -31,13 +34,16 @@ from coshard_torch.transport.transport import InFlight
 class Training(NamedTuple):
     """The tables are trained with their gradients times `gradient_scale`, except those numbered in
     `frozen`. The backward pass changes them within `around_update()`. Without `inserts`, the lookup leaves
-    the maps of dynamic tables as they are.
+    the maps of dynamic tables as they are. With `leaves_travelling`, a backward pass whose gradients are
+    kept for later does not wait for them. `admit_backward()` may refuse that pass, before it does anything.
     """
 
     gradient_scale: float = 1.0
     frozen: frozenset[int] = frozenset()
     around_update: Callable[[], AbstractContextManager[None]] = nullcontext
     inserts: bool = True
+    leaves_travelling: bool = False
+    admit_backward: Callable[[], None] = lambda: None
 
 
 class Gradients(NamedTuple):
@@ -65,7 +71,8 @@ class OutputExchange:
     """One step from its lookups on. Making it looks the vectors up, and starts them on their way.
 
     Each `finish_` method waits for the collective that the call before it started, and frees the arena.
-    `replicas` are given if, and only if, there may be a backward pass.
+    `replicas` are given if, and only if, there may be a backward pass. With an `accumulator`, that pass
+    hands it the gradients and updates nothing.
     """
 
     def __init__(
@@ -74,12 +81,14 @@ class OutputExchange:
         table_store: TableStore,
         training: Training,
         replicas: Replicas | None,
+        accumulator: Accumulator | None,
     ) -> None:
         self.received = received
         self.training = training
         self._stores = stores = table_store.stores
         self._table_store = table_store
         self._replicas = replicas
+        self._accumulator = accumulator
         self._context = context = received.asked.context
         self._memos: dict[Store, object] = {}
         with phase(PhaseName.LOOKUP):
@@ -132,6 +141,7 @@ class OutputExchange:
         context = self._context
         if len(self.training.frozen) == len(context.tables) and self._forward_arena is None:
             return
+        self.training.admit_backward()
         with phase(PhaseName.ASSEMBLY):
             gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
             if len(self.layout.output.pieces):
@@ -143,6 +153,8 @@ class OutputExchange:
         if self._under_way is None or self._replicas is None:
             return Gradients(None, {})
         under_way = self._take_under_way()
+        if self._accumulator:
+            return self._keep(under_way, self._accumulator, self._replicas)
         gradients = under_way.vectors
         context = self._context
         layout = self.layout
@@ -151,25 +163,56 @@ class OutputExchange:
         # Tiles that every rank holds have their gradients at hand already, unless a relay has them.
         is_early = not (layout.relay or context.routing.collectives.sum_over_groups)
         sums = self._replicas.start_summing(bags, replies, gradients) if is_early else None
-        under_way.wait()
-        if layout.relay:
-            with phase(PhaseName.ASSEMBLY):
-                context.backend.scatter(gradients.arena, gradients.arena, layout.relay[1])
-            self._send_back(gradients, layout.relay[0]).wait()
+        self._arrived(under_way)
         sums = sums or self._replicas.start_summing(bags, replies, gradients)
-        of_weights = None
         with phase(PhaseName.UPDATE):
-            if self._forward_arena is not None:
-                of_weights = weight_gradients(
-                    self.received, self._bags, layout, self._stores, self._forward_arena, gradients
-                )
+            of_weights = self._weight_gradients(gradients)
             for store, memo in self._memos.items():
-                self._update(store, bags, replies, gradients, memo)
+                update_store(context, store, self._next_steps(store), (bags, replies), gradients, memo)
         # A memo serves once, and a graph that was retained may be run again.
         self._memos = dict.fromkeys(self._memos)
         of_tables = sums.apply(self._next_steps)
         self._table_store.count_step(self.training.frozen)
         return Gradients(of_weights, of_tables)
+
+    def _keep(self, under_way: _UnderWay, accumulator: Accumulator, external: Replicas) -> Gradients:
+        """What autograd hands on cannot be kept for later: the gradients of weights and external tables."""
+        trained = accumulator.tables - self.training.frozen
+        scale = self.training.gradient_scale
+
+        def kept(gradients: Vectors) -> KeptGradients:
+            with phase(PhaseName.UPDATE):
+                requests = self.received.bags, self.layout.replies
+                return KeptGradients.copy_of(self._context, trained, requests, gradients, scale)
+
+        hands_on = self._forward_arena is not None or bool(external.stores)
+        if self.training.leaves_travelling and not hands_on:
+            accumulator.expect(trained, lambda: kept(self._arrived(under_way)))
+            return Gradients(None, {})
+        gradients = self._arrived(under_way)
+        accumulator.expect(trained, lambda: kept(gradients))
+        accumulator.receive()
+        if not hands_on:
+            return Gradients(None, {})
+        with phase(PhaseName.UPDATE):
+            requests = self._requests_to_train(external)
+            of_weights = self._weight_gradients(gradients)
+        return Gradients(of_weights, external.start_summing(*requests, gradients).apply(self._next_steps))
+
+    def _arrived(self, under_way: _UnderWay) -> Vectors:
+        gradients = under_way.wait()
+        if relay := self.layout.relay:
+            with phase(PhaseName.ASSEMBLY):
+                self._context.backend.scatter(gradients.arena, gradients.arena, relay[1])
+            self._send_back(gradients, relay[0]).wait()
+        return gradients
+
+    def _weight_gradients(self, gradients: Vectors) -> Tensor | None:
+        if self._forward_arena is None:
+            return None
+        return weight_gradients(
+            self.received, self._bags, self.layout, self._stores, self._forward_arena, gradients
+        )
 
     def _requests_to_train(self, replicas: Replicas) -> tuple[Bags, Records]:
         if self._table_store.changes != self._resolved_at:
@@ -199,22 +242,12 @@ class OutputExchange:
     def _look_up(self, stores: Sequence[Store], vectors: Vectors) -> None:
         for store in stores:
             learns = bool(self._replicas) and not (
-                store.sums_gradients or store.shape.tables <= self.training.frozen
+                self._accumulator or store.sums_gradients or store.shape.tables <= self.training.frozen
             )
             expected = next(iter(self._next_steps(store))) if learns else None
             memo = store.look_up(self._bags, self.layout.replies, vectors, expected)
             if learns:
                 self._memos[store] = memo
-
-    def _update(self, store: Store, bags: Bags, replies: Records, gradients: Vectors, memo: object) -> None:
-        steps = self._next_steps(store)
-        for step, tables in steps.items():
-            if len(steps) == 1:
-                store.update(bags, replies, gradients, step, memo)
-            else:
-                requests = without_tables(store.shape.tables - tables, self._context.routing, bags, replies)
-                store.update(*requests, gradients, step, None)
-        store.mark(bags, self._context.backend)
 
     def _next_steps(self, store: Store) -> dict[Step, frozenset[int]]:
         return self._table_store.progress.next_steps(

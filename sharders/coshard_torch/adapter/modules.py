@@ -23,10 +23,10 @@ from coshard_torch.adapter.awaitables import IdStage, Output, SequenceOutput, ou
 from coshard_torch.adapter.blueprint import Blueprint
 from coshard_torch.adapter.collection_plan import CollectionPlan
 from coshard_torch.adapter.first_weights import draw
-from coshard_torch.adapter.fsdp import GuardedTable
 from coshard_torch.adapter.inputs import BatchReader, Expansion
 from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reentrant_checkpointing
 from coshard_torch.adapter.optimizer import TablesOptimizer
+from coshard_torch.adapter.parameters import TableModule
 from coshard_torch.adapter.pipelines import Caller
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.adapter.stepping import Stepping, refuse_scaled_loss
@@ -84,7 +84,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         # While `OverlappedPipeline` runs a step, this answers the model's calls.
         self.stand_in: Callable[..., Any] | None = None
         self._tables = [
-            GuardedTable(state_dicts, number, not optimizer.frozen, self.stepping)
+            TableModule(state_dicts, number, not optimizer.frozen, self.stepping)
             for number, optimizer in enumerate(engine.optimizers)
         ]
         self._table_name_to_config = {config.name: config for config in configs}

@@ -62,7 +62,7 @@ def state_entries(state: ParameterState, not_yet_made: dict[str, Any]) -> Iterat
             is_column = (
                 table
                 and type(value) is Tensor
-                and value.shape == (len(state.parameter), 1) != state.parameter.shape
+                and value.shape == (state.parameter.shape[0], 1) != state.parameter.shape
             )
             entry = Entry(
                 value[:, 0] if is_column else value, table, partial(_commit, state, name, value), state

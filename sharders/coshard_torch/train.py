@@ -11,6 +11,7 @@ from coshard.cli.console import say
 from coshard.errors import InputError
 from coshard.files.quantities import format_bytes
 from coshard.files.text import printable
+from coshard.limits import MAX_MICRO_BATCHES
 from coshard.plan.check import problems
 from coshard.plan.model import Plan
 from coshard.plan.shrink import shrink_plan, shrink_workload
@@ -75,7 +76,12 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, help="Of the first weights and the generated clicks.")] = 0,
     micro_batches: Annotated[
-        int | None, Option(min=1, help="Divide each step among this many passes. [default: the workload's]")
+        int | None,
+        Option(
+            min=1,
+            max=MAX_MICRO_BATCHES,
+            help="Divide each step among this many passes. [default: the workload's]",
+        ),
     ] = None,
     overlap: Annotated[
         bool, Option("--overlap", help="Let the micro-batches' exchanges travel behind the dense model.")
@@ -121,7 +127,7 @@ def _loaded(path: Path, max_rows: int | None) -> Plan:
 
 def _workload(path: Path | None, micro_batches: int | None, overlaps: bool) -> Workload:
     workload = Workload.load(path) if path else Workload.model_validate(_SMALL_MODEL)
-    if micro_batches:
+    if micro_batches and not workload.inference:
         workload = workload.replace(update="step", micro_batches=micro_batches)
     if overlaps and workload.micro_batches == 1:
         raise InputError("--overlap needs several micro-batches; add --micro-batches 4")

@@ -29,8 +29,10 @@ from tests.support.pipelines import (
     Clicks,
     Head,
     HostStream,
+    accumulating_loop,
     assert_same_run,
     batches,
+    dense_and_tables,
     dense_optimizer,
     installed_pipelines,
     lend_host_streams,
@@ -166,6 +168,32 @@ def each_equals_a_plain_loop(group, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_pipeline_equals_a_plain_loop_over_the_unsharded_model(kind):
     run_ranks(2, each_equals_a_plain_loop, kind)
+
+
+def each_steps_the_tables(group):
+    lend_host_streams()
+    # That one refuses the tables' optimizer.
+    for name in sorted(set(PIPELINES) - COMPILING - {"TrainPipelineSparseDistOptStash"}):
+        for use in (each for each in USES[name] if each.trains):
+            model = sharded_clicks("sum", group, layout([0, 1], Replicate()), update="step")
+            pipeline = use.make(name, model, dense_and_tables(model), group.device)
+            given = iter(batches(group, STEPS))
+            losses = [pipeline.progress(given) for _ in STEPS]
+            passes = use.loop.get("accumulated")
+            twin = Clicks("sum", optimizer=None) if passes else Clicks("sum")
+            expected = (
+                accumulating_loop(twin, STEPS, passes) if passes else plain_loop(twin, STEPS, **use.loop)
+            )
+            try:
+                assert_same_run(model, losses, twin, expected, group)
+            except AssertionError as error:
+                error.add_note(f"under {name}, as {use}")
+                raise
+
+
+@pytest.mark.slow
+def test_each_pipeline_steps_tables_that_keep_their_gradients():
+    run_ranks(2, each_steps_the_tables)
 
 
 class Fixed(Model):

@@ -4,16 +4,20 @@ import contextlib
 import importlib
 import pkgutil
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, train_pipeline
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.streamable import Pipelineable
 
 import coshard_torch
 from coshard import Shard
-from tests.support.dynamic import SAMPLES, Tables, raw_bags, whole_state
+from coshard_torch.adapter.unsharded import UnshardedTable
+from coshard_torch.commands.model import take_step
+from tests.support.dynamic import LR, SAMPLES, Tables, raw_bags, whole_state
 from tests.support.layouts import layout
 
 KEYS = ["x", "y@d", "y@e", "small@e", "small@f"]
@@ -119,6 +123,28 @@ def sharded_clicks(kind, group, fixed=None, with_ddp=True, **options):
 
 def dense_optimizer(model):
     return torch.optim.SGD(getattr(model, "module", model).top.parameters(), lr=0.02)
+
+
+def dense_and_tables(model):
+    dense = KeyedOptimizerWrapper(dict(model.module.top.named_parameters()), lambda _: dense_optimizer(model))
+    return CombinedOptimizer([model.fused_optimizer, dense])
+
+
+def accumulating_loop(twin, steps, micro_batches):
+    """The losses of an unsharded model that was made without an optimizer. Its clocks tick once a step."""
+    optimizers = [dense_optimizer(twin), torch.optim.Adagrad(twin.sparse.parameters(), lr=LR, eps=1e-3)]
+    dynamic = [each for each in twin.modules() if isinstance(each, UnshardedTable)]
+    given = batches(None, steps)
+    losses = []
+    for first in range(0, len(given), micro_batches):
+        own = [twin(batch)[0] for batch in given[first : first + micro_batches]]
+        with mock.patch.object(UnshardedTable, "tick"):
+            sum(own).backward()
+        for table in dynamic:
+            table.tick()
+        take_step(optimizers)
+        losses += [each.detach() for each in own]
+    return losses
 
 
 def plain_loop(twin, steps, ahead_from=None, accumulated=1):

@@ -27,6 +27,8 @@ class Lookup:
         self._collection = collection
         self._ids_stream = ids_stream
         self._context = collection.create_context()
+        if ids_stream is not None:
+            features.record_stream(ids_stream)
         with on_stream(ids_stream):
             self._stage = collection.input_dist(self._context, features)
 
@@ -100,8 +102,7 @@ class Lookahead:
             # The gradient of weights that are learned cannot wait, so nothing would be gained.
             is_plain = isinstance(features, KeyedJaggedTensor) and not _learns_weights(features)
             self._seen.append(path_to(features, self._pass.batch) if is_plain else None)
-        is_movable = hasattr(features, "record_stream")
-        hand_over(current_stream(self.collection.engine.device), self._ids_stream, *[features] * is_movable)
+        hand_over(current_stream(self.collection.engine.device), self._ids_stream)
         lookup = Lookup(self.collection, features, self._ids_stream)
         lookup.send_ids()
         lookup.send_vectors()

@@ -110,7 +110,7 @@ class OverlappedPipeline(TrainPipeline):
         stream = current_stream(self._device)
         inputs = [each for ahead in self._lookaheads for batch in given for each in ahead.inputs_in(batch)]
         if not inputs or not all(each is not None and each.values().is_cpu for each in inputs):
-            hand_over(stream, self._ids_stream, *given)
+            hand_over(stream, self._ids_stream)
         with on_stream(self._ids_stream):
             batches = [batch.to(self._device, non_blocking=True) for batch in given]
         hand_over(self._ids_stream, stream, *batches)

@@ -41,13 +41,10 @@ def with_measured(found: Workload, measured: Workload) -> Workload:
     if unmatched:
         warnings.warn(f"the workload says nothing of the tables {', '.join(unmatched)}", stacklevel=5)
     pipeline = measured.pipeline if found.pipeline == "none" else found.pipeline
-    return found.replace(
-        tables=tables,
-        dense_ms=measured.dense_ms,
-        pipeline=pipeline,
-        update=measured.update,
-        micro_batches=measured.micro_batches,
-    )
+    step = {"pipeline": pipeline, "update": measured.update, "micro_batches": measured.micro_batches}
+    if found.inference and measured.update == "step":
+        step = {}
+    return found.replace(tables=tables, dense_ms=measured.dense_ms, **step)
 
 
 def _traffic(table: Table, sources: list[tuple[Table, int]]) -> dict[str, Any]:

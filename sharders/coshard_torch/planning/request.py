@@ -247,12 +247,14 @@ def _step_of(
 ) -> dict[str, Any]:
     """What the sharders were told of the update overrides a measured workload's."""
     told = {each.sharder.update for each in collections if each.is_ours}
-    if "step" in told:
-        return {"update": "step", **stated}
-    if "backward" in told and workload.update == "step":
-        return {"update": "backward", "micro_batches": 1, "pipeline": "none", **stated}
     has_micro_batches = stated.get("micro_batches", 1) > 1 or stated.get("pipeline") == "overlapped"
-    return {"update": "step", **stated} if has_micro_batches and "backward" not in told else dict(stated)
+    if has_micro_batches and ("backward" in told or not told):
+        raise InputError('micro-batches and their overlap need coshard_torch.sharders(update="step")')
+    if "step" in told or has_micro_batches:
+        return {"update": "step", **stated}
+    if workload.update == "step" and ("backward" in told or not told):
+        return {"update": "backward", "micro_batches": 1, "pipeline": "none", **stated}
+    return dict(stated)
 
 
 def _exchange_dtype(collections: Sequence[Collection]) -> ExchangeDtype:

@@ -7,6 +7,7 @@ scripts/benchmarks/slow-links 2 1 200 python scripts/benchmarks/overlap.py --top
 import argparse
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,6 +26,7 @@ WIDTH = 128
 SAMPLES = 4096
 MICRO_BATCHES = 4
 LAYER_WIDTH = 256
+TRIAL_DEPTH = 4
 WAYS = {
     "one batch": {},
     "accumulated": {"update": "step", "micro_batches": MICRO_BATCHES},
@@ -67,7 +69,7 @@ def timed(action, group):
     return float(group.all_reduce(torch.tensor(1000 * (time.perf_counter() - began)), "max"))
 
 
-def dense_ms(depth, passes, group):
+def dense_alone(depth, passes):
     dense = Dense(depth)
     vectors = torch.randn(SAMPLES // passes, TABLES * WIDTH, requires_grad=True)
 
@@ -75,7 +77,7 @@ def dense_ms(depth, passes, group):
         for _ in range(passes):
             dense(vectors).backward()
 
-    return statistics.median([timed(run, group) for _ in range(4)][1:])
+    return run
 
 
 def planned(topology, **settings):
@@ -114,23 +116,23 @@ def main():
     args, group, say = start(parser)
     phases = planned(args.topology).estimate.timeline.phases
     exchange_ms = phases["forward_exchange"] + phases["backward_exchange"]
-    depth = max(1, round(4 * exchange_ms / dense_ms(4, MICRO_BATCHES, group)))
-    plans = {
-        way: planned(
-            args.topology, dense_ms=dense_ms(depth, settings.get("micro_batches", 1), group), **settings
-        )
-        for way, settings in WAYS.items()
-    }
-    steps = [step_of(plan, depth, group) for plan in plans.values()]
+    trial = dense_alone(TRIAL_DEPTH, MICRO_BATCHES)
+    depth = max(1, round(TRIAL_DEPTH * exchange_ms / min(timed(trial, group) for _ in range(5))))
+    plans = {way: planned(args.topology, dense_ms=exchange_ms, **settings) for way, settings in WAYS.items()}
+    actions = {way: step_of(plan, depth, group) for way, plan in plans.items()}
+    # The dense model is timed in the same rounds, so that the machine's load is the same for it.
+    actions |= {passes: dense_alone(depth, passes) for passes in (1, MICRO_BATCHES)}
     # In the first two steps, the kernels are loaded and DDP arranges its buckets.
-    rounds = [[timed(step, group) for step in steps] for _ in range(2 + args.rounds)][2:]
-    times = dict(zip(plans, zip(*rounds, strict=True), strict=True))
+    rounds = [[timed(action, group) for action in actions.values()] for _ in range(2 + args.rounds)][2:]
+    times = dict(zip(actions, zip(*rounds, strict=True), strict=True))
     say(f"The exchange is modelled at {exchange_ms:.0f} ms. The dense model has {depth} layers.")
     for way, plan in plans.items():
-        error = plan.step_ms / statistics.median(times[way]) - 1
+        dense_ms = statistics.median(times[plan.workload.micro_batches])
+        plans[way] = priced = replace(plan, workload=plan.workload.replace(dense_ms=dense_ms))
+        error = priced.step_ms / statistics.median(times[way]) - 1
         say(
-            f"{way:12} dense {plan.workload.dense_ms:.0f} ms, step {spread(times[way])} ms,",
-            f"modelled {plan.step_ms:.0f} ms ({error:+.1%})",
+            f"{way:12} dense {dense_ms:.0f} ms, step {spread(times[way])} ms,",
+            f"modelled {priced.step_ms:.0f} ms ({error:+.1%})",
         )
     for way in ("one batch", "accumulated"):
         ratios = [

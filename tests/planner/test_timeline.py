@@ -98,6 +98,75 @@ def test_a_pipeline_hides_the_ids_behind_the_dense_model_and_holds_more_of_them(
     assert (piped.estimate.cost[Load.BUFFERS] - plain.estimate.cost[Load.BUFFERS])[1] == 1024 * 101 * 8
 
 
+def exchange_ms(plan):
+    return sum(plan.estimate.timeline.lengths[f"{way}_exchange"] for way in ("forward", "backward"))
+
+
+@pytest.mark.parametrize("dense_ms", [0, 0.004, 1])
+def test_overlap_hides_all_exchanges_but_the_first_and_the_last_as_far_as_the_dense_model_lasts(dense_ms):
+    settings = {"dense_ms": dense_ms, "update": "step", "micro_batches": 4}
+    plain = on(LINKS, [table()], [layout([0])], **settings)
+    overlapped = on(LINKS, [table()], [layout([0])], pipeline="overlapped", **settings)
+    hidden = min(0.75 * exchange_ms(plain), dense_ms)
+    assert plain.estimate.timeline.device_ms - overlapped.estimate.timeline.device_ms == pytest.approx(hidden)
+
+
+def test_each_micro_batch_pays_the_exchanges_latency_and_copies_are_summed_once():
+    tables = [table(), table("small", rows=100)]
+    layouts = [layout([0]), layout([0, 1], Replicate())]
+    one, four = (on(LINKS, tables, layouts, update="step", micro_batches=count) for count in (1, 4))
+    assert exchange_ms(four) - exchange_ms(one) == pytest.approx(3 * 2 * LINKS.latency)
+    assert four.estimate.timeline.phases["all_reduce"] == one.estimate.timeline.phases["all_reduce"]
+    assert (one.estimate.collectives, four.estimate.collectives) == (5, 4 * 4 + 1)
+
+
+def test_repeated_ids_are_merged_only_within_a_micro_batch():
+    tables = [table(rows=10)]
+    one, four = (
+        on(LINKS, tables, [layout([0], exchange="unique")], update="step", micro_batches=count)
+        for count in (1, 4)
+    )
+    assert four.traffic()[0, 1] == pytest.approx(4 * one.traffic()[0, 1])
+    assert exchange_ms(four) == pytest.approx(4 * exchange_ms(one))
+
+
+def test_kept_gradients_take_memory_on_their_holder():
+    def buffers(**settings):
+        return on(LINKS, [table(pooling=10)], [layout([0])], **settings).estimate.cost[Load.BUFFERS]
+
+    kept = 2 * 1024 * (10 * 8 + 8 + 128 * 4)
+    sorting = 2 * 1024 * 10 * 24
+    assert (buffers(update="step") - buffers()).tolist() == [kept, 0]
+    passing = buffers() - [sorting, 0]
+    assert buffers(update="step", micro_batches=4) == pytest.approx(passing / 4 + [sorting + 2 * kept, 0])
+    overlapped = buffers(update="step", micro_batches=4, pipeline="overlapped")
+    assert overlapped == pytest.approx(passing * 3 / 4 + 256 * 10 * 8 + [sorting + 2 * kept, 0])
+
+
+def test_the_search_spends_the_time_that_overlap_hides():
+    """Copies spare the vectors their trip, and cost an all-reduce that nothing hides."""
+    tables = [table(f"t{n}", rows=3000) for n in range(2)]
+    workload = Workload(batch_size=4096, dense_ms=5, update="step", micro_batches=8, tables=tables)
+    links = LINKS.model_copy(update={"inter_host_latency": 0.001})
+    plain, overlapped = (
+        make_plan(workload.replace(pipeline=each), Cluster([Topology(1, "cuda")] * 2), hardware=links)
+        for each in ("none", "overlapped")
+    )
+    assert (
+        overlapped.lower_bound_ms <= overlapped.step_ms < replace(overlapped, layouts=plain.layouts).step_ms
+    )
+
+
+def test_micro_batches_need_kept_gradients_which_are_in_the_digest_and_need_our_sharders():
+    for settings in ({"micro_batches": 2}, {"pipeline": "overlapped"}):
+        with pytest.raises(ValueError, match="set update: step"):
+            on(LINKS, [table()], [layout([0])], **settings)
+    kept = on(LINKS, [table()], [layout([0])], update="step")
+    assert kept.digest != on(LINKS, [table()], [layout([0])]).digest
+    with pytest.raises(InputError, match="update: step needs --target coshard"):
+        make_plan(kept.workload, Topology(2, "cuda"), target="torchrec")
+
+
 def test_the_plan_minimises_the_time_that_is_not_hidden():
     """Copies spare the ids their trip, which a pipeline hides anyway."""
     workload = Workload(

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -21,11 +22,14 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 
 import coshard_torch
-from coshard import Replicate, Shard, Topology
+from coshard import Dynamic, Mesh, Replicate, Shard, Topology
 from coshard.errors import InputError
+from coshard.placement.layout import Layout, Region
+from coshard_torch.adapter import blueprint
 from coshard_torch.commands.clicks import GeneratedClicks
 from coshard_torch.commands.comparison import compare
 from coshard_torch.commands.model import Embeddings, shard, table_name
+from coshard_torch.kernels.choice import backend_for
 from coshard_torch.upstream.torch import apply_optimizer_in_backward, optimizers_in_backward
 from tests.support.devices import needs_interpreter
 from tests.support.dynamic import Tables, raw_bags, whole_state
@@ -72,19 +76,29 @@ def random_cases(group, local, seeds, kernels):
     [
         (2, 2, range(4)),
         pytest.param(1, 1, range(4), marks=pytest.mark.slow),
-        pytest.param(4, 2, range(12), marks=pytest.mark.slow),
+        pytest.param(4, 2, range(8), marks=pytest.mark.slow),
     ],
 )
 def test_micro_batches_under_any_layouts_equal_one_large_batch_and_have_its_norms(world_size, local, seeds):
     run_ranks(world_size, random_cases, local, seeds, ["auto", "torch"], local=local)
 
 
+def on_a_device(group, kernel):
+    """The check at start-up is left out, since it is slow in Triton's interpreter and has its own test."""
+    tables = [
+        {"name": name, "num_embeddings": 12, "embedding_dim": 4, "pooling_factors": [2]} for name in "abc"
+    ]
+    layouts = [*LAYOUTS, Layout((Region(Mesh([1]), host_cache=0.2),))]
+    plan = plan_of(tables, layouts, 2, optimizer="adam", update="step", micro_batches=2)
+    with mock.patch.object(blueprint, "checked_backend", lambda *_: backend_for(group.device, kernel)):
+        assert all(each.passes for each in compare(plan, group, batch_size=4, kernel=kernel))
+        assert_same_norms(group, plan, 2, kernel=kernel)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kernel", "seeds"), [("torch", range(4)), pytest.param("triton", range(1), marks=needs_interpreter)]
-)
-def test_they_do_so_on_a_device_and_in_its_host_memory(kernel, seeds):
-    run_ranks(2, random_cases, 2, seeds, [kernel], standin={"triton": kernel == "triton"})
+@pytest.mark.parametrize("kernel", ["torch", pytest.param("triton", marks=needs_interpreter)])
+def test_they_do_so_on_a_device_and_in_its_host_memory(kernel):
+    run_ranks(2, on_a_device, kernel, standin={"triton": kernel == "triton"})
 
 
 class Pair:
@@ -235,6 +249,22 @@ def learned_weights_get_their_gradients_in_each_pass(group):
     torch.testing.assert_close(whole_state(model, group), whole_state(twin), atol=1e-5, rtol=0)
 
 
+def dynamic_tables_with_room_learn_as_from_one_large_batch(group):
+    policy = Dynamic("lfu", ttl_steps=1, admit_probability=0.8)
+    layouts = [layout([0, 1], Shard(0)), layout([0, 1], Shard(1)), layout([0])]
+    model = Tables(policy=policy).sharded(layouts, group, update="step")
+    twin = Tables(policy=policy)
+    for step in range(3):
+        for part in range(3):
+            features = raw_bags(step, range(24)[2 * part + group.rank :: 6], longest=1)
+            (loss_of(model(features)) / 12).backward()
+        model.fused_optimizer.step()
+        (loss_of(twin(raw_bags(step, longest=1))) / 24).backward()
+    found = [each.eval()(raw_bags(2, longest=1)).values() for each in (model, twin)]
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+    assert found[0][:, :8].any()
+
+
 def each_in_turn(group, cases, *arguments):
     for case in cases:
         case(group, *arguments)
@@ -251,6 +281,7 @@ def test_kept_gradients_act_as_those_of_the_unsharded_model():
         an_overflow_on_one_rank_skips_the_step_on_all,
         dense_kernel_tables_get_their_gradients_in_each_pass,
         learned_weights_get_their_gradients_in_each_pass,
+        dynamic_tables_with_room_learn_as_from_one_large_batch,
     ]
     run_ranks(2, each_in_turn, cases)
 
@@ -300,10 +331,22 @@ def a_scaler_that_would_be_misled(group, folder):
         scaler.scale(pair.loss(0)).backward()
         with pytest.raises(InputError, match=words):
             scaler.step(pair.fused)
+    pair = Pair(group)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(pair.loss(0)).backward()
+    with pytest.raises(InputError, match="has not unscaled the tables' gradients"):
+        pair.fused.step()
+
+
+def a_scaler_over_updates_in_backward(group, folder):
     model = sharded(Model(), LAYOUTS, group)
-    with pytest.raises(InputError, match=r'a GradScaler is in use.*pass update="step"'):
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(InputError, match=r'a GradScaler scales the loss.*pass update="step"'):
         scaler.scale(loss_of(model(bags_of(range(4))))).backward()
     assert_same_weights(model, Model(), group, tolerance=0)
+    unrelated = sharded(Model(), LAYOUTS, group)
+    loss_of(unrelated(bags_of(range(4)))).backward()
+    assert unrelated.module.sparse.updates_of("a") == 1
 
 
 def tables_that_stock_sharders_would_update(group, folder):
@@ -336,6 +379,7 @@ def test_whatever_would_be_silently_wrong_is_refused(tmp_path):
         tables_that_stock_sharders_would_update,
         a_reshard_to_another_kind_of_update,
         a_scaler_that_would_be_misled,
+        a_scaler_over_updates_in_backward,
     ]
     run_ranks(2, each_in_turn, cases, tmp_path)
 

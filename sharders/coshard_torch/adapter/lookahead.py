@@ -6,9 +6,10 @@ call is checked against that.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import torch
 from torchrec import KeyedJaggedTensor
 
 from coshard.errors import InputError
@@ -22,8 +23,9 @@ class Lookup:
     """One call of a collection, in stages. The ids go on `ids_stream`, and making it sends their counts."""
 
     def __init__(self, collection: ShardedCollection, features: Any, ids_stream: Any) -> None:
-        self.features = features
-        self.writes = _writes_to(features)
+        self._features = features
+        self._writes = _writes_to(features)
+        self._has_gradients = torch.is_grad_enabled()
         self._collection = collection
         self._ids_stream = ids_stream
         self._context = collection.create_context()
@@ -31,6 +33,11 @@ class Lookup:
             features.record_stream(ids_stream)
         with on_stream(ids_stream):
             self._stage = collection.input_dist(self._context, features)
+
+    def answers(self, features: Any) -> bool:
+        """Whether a call with these features would now give the same."""
+        is_same = features is self._features and _writes_to(features) == self._writes
+        return is_same and torch.is_grad_enabled() == self._has_gradients
 
     def send_ids(self) -> None:
         with on_stream(self._ids_stream):
@@ -49,6 +56,7 @@ class _Pass:
 
     batch: Any
     started: list[Lookup] | None
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
 
 class Lookahead:
@@ -93,14 +101,15 @@ class Lookahead:
         # Activation checkpointing repeats a call in the backward pass.
         if started is None or is_in_backward_pass():
             return self._look_up_now(features)
-        if not started or started[0].features is not features or started[0].writes != _writes_to(features):
-            self._refuse("the model changed its batch's features, or gave others than at first to")
+        if not started or not started[0].answers(features):
+            self._refuse("the model changed its batch's features, or made another call than at first of")
         return started.pop(0).output
 
     def _look_up_now(self, features: Any) -> Any:
         if self.paths is None:
             # The gradient of weights that are learned cannot wait, so nothing would be gained.
             is_plain = isinstance(features, KeyedJaggedTensor) and not _learns_weights(features)
+            is_plain = is_plain and torch.is_grad_enabled() == self._pass.has_gradients
             self._seen.append(path_to(features, self._pass.batch) if is_plain else None)
         hand_over(current_stream(self.collection.engine.device), self._ids_stream)
         lookup = Lookup(self.collection, features, self._ids_stream)

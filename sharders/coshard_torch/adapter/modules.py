@@ -28,8 +28,9 @@ from coshard_torch.adapter.modes import gives_rows, never_compiled, refuse_reent
 from coshard_torch.adapter.optimizer import TablesOptimizer
 from coshard_torch.adapter.parameters import TableModule
 from coshard_torch.adapter.pipelines import Caller
+from coshard_torch.adapter.scaling import ScalerWatch
 from coshard_torch.adapter.state_dicts import StateDicts
-from coshard_torch.adapter.stepping import Stepping, refuse_scaled_loss
+from coshard_torch.adapter.stepping import Stepping
 from coshard_torch.adapter.tracking import IdRecorder, NoStockLookups
 from coshard_torch.adapter.variable_batches import expand_bags, expand_sequences
 from coshard_torch.step.autograd import PendingOutput
@@ -80,7 +81,10 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
         self.output_dtype = blueprint.output_dtype
         self.path = path
         self._numbers = {config.name: number for number, config in enumerate(configs)}
-        self.stepping = Stepping(engine, engine.accumulator, state_dicts) if engine.accumulator else None
+        self._scalers = ScalerWatch()
+        self.stepping: Stepping | None = None
+        if engine.accumulator:
+            self.stepping = Stepping(engine, engine.accumulator, state_dicts, self._scalers)
         # While `OverlappedPipeline` runs a step, this answers the model's calls.
         self.stand_in: Callable[..., Any] | None = None
         self._tables = [
@@ -244,7 +248,7 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             around_update=nullcontext if self.stepping else self.state_dicts.updating,
             inserts=gives_rows(self),
             leaves_travelling=self.stand_in is not None,
-            admit_backward=partial(self._admit_backward, frozen),
+            admit_backward=partial(self._admit_backward, frozen, self._scalers.at_lookup()),
         )
         output = PendingOutput(engine, received, training, self._external)
         if engine.table_store.dynamic:
@@ -255,13 +259,12 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
             self._after_output()
         return output
 
-    def _admit_backward(self, frozen: frozenset[int]) -> None:
-        if len(frozen.union(self._external)) == len(self._tables):
-            return
+    def _admit_backward(self, frozen: frozenset[int], used_scalers: Sequence[Any]) -> None:
+        self._scalers.at_backward(used_scalers)
         if self.stepping:
-            self.stepping.admit_backward_pass(self.blueprint.plan.micro_batches)
-        else:
-            refuse_scaled_loss()
+            self.stepping.admit_backward_pass(frozen, self.blueprint.plan.micro_batches)
+        elif len(frozen.union(self._external)) < len(self._tables):
+            self._scalers.refuse_update_in_backward()
 
     def _frozen(self) -> frozenset[int]:
         # A weight that is watched would otherwise answer in Python, which is slow.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -13,18 +14,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from coshard.errors import InputError
 from coshard_torch.adapter.awaitables import outside_inference_mode
 from coshard_torch.adapter.gradients import TableGradient
+from coshard_torch.adapter.scaling import ScalerWatch
 from coshard_torch.adapter.state_dicts import StateDicts
 from coshard_torch.step.accumulator import Accumulator
 from coshard_torch.step.engine import Engine
 from coshard_torch.transport.codecs import Quantised
-from coshard_torch.upstream.gradients import Scalers
 
 STEP_THE_TABLES = "call step() on model.fused_optimizer, or put that in your CombinedOptimizer"
 # Unless the plan has more micro-batches: how many backward passes may follow another optimizer's step, and
 # how many there may be in all, before the tables take theirs.
 _MOST_STEPS_OF_OTHERS = 8
 _MOST_PASSES = 256
-_scalers = Scalers()
 
 
 class _StepCount:
@@ -44,13 +44,18 @@ _step_count = cache(_StepCount)
 class Stepping:
     """All ranks make the same calls. Tables go by their numbers."""
 
-    def __init__(self, engine: Engine, accumulator: Accumulator, state_dicts: StateDicts) -> None:
+    def __init__(
+        self, engine: Engine, accumulator: Accumulator, state_dicts: StateDicts, scalers: ScalerWatch
+    ) -> None:
         self.accumulator = accumulator
         self._engine = engine
         self._state_dicts = state_dicts
         self._gradients: dict[int, TableGradient] = {}
+        self._scalers = scalers
         self._steps_seen = _step_count().steps
-        self._note_step()
+        # By table, since its last step.
+        self._passes = np.zeros(len(engine.tables), dtype=np.int64)
+        self._steps_of_others = np.zeros_like(self._passes)
 
     def gradient_of(self, table: int) -> TableGradient | None:
         if table not in self.accumulator.pending:
@@ -70,8 +75,9 @@ class Stepping:
             )
 
     def step(self, tables: Collection[int]) -> None:
-        self._note_step()
+        self._note_step(tables)
         if pending := frozenset(self.accumulator.pending.intersection(tables)):
+            self._scalers.refuse_step_without_scaler()
             with torch.no_grad(), self._state_dicts.updating():
                 outside_inference_mode(lambda: self.accumulator.step(pending))
 
@@ -100,21 +106,29 @@ class Stepping:
                 "fbgemm's codecs clamp the tables' gradients, so the GradScaler would miss an overflow; "
                 "use the exchange_dtype fp32, bf16 or fp16"
             )
-        self._note_step()
-        self.accumulator.share_overflow(found)
+        self._scalers.has_unscaled = True
+        if self.accumulator.pending:
+            # The step may be skipped, and counts all the same.
+            self._note_step(self.accumulator.pending)
+            self.accumulator.share_overflow(found)
 
-    def admit_backward_pass(self, micro_batches: int) -> None:
+    def admit_backward_pass(self, frozen: frozenset[int], micro_batches: int) -> None:
         """Tables that are never stepped would not train, and their gradients would fill the memory."""
         steps = _step_count().steps
-        self._steps_of_others += bool(self._passes) and steps != self._steps_seen
+        trained = list(self.accumulator.tables - frozen)
+        if steps != self._steps_seen:
+            self._steps_of_others[trained] += self._passes[trained] > 0
         self._steps_seen = steps
         is_left_out = self._steps_of_others >= max(_MOST_STEPS_OF_OTHERS, micro_batches)
-        if is_left_out or self._passes >= max(_MOST_PASSES, micro_batches):
+        is_left_out |= self._passes >= max(_MOST_PASSES, micro_batches)
+        if is_left_out[trained].any():
+            table = trained[is_left_out[trained].argmax()]
             raise InputError(
-                f'under update="step", the tables have had {self._passes} backward passes and no step; '
-                f"{STEP_THE_TABLES}. If a step is meant to have more, plan with that many micro_batches"
+                f'under update="step", table {self._engine.tables[table].name!r} has had '
+                f"{self._passes[table]} backward passes and no step; {STEP_THE_TABLES}. If a step is meant "
+                "to have more, plan with that many micro_batches"
             )
-        self._passes += 1
+        self._passes[trained] += 1
 
     def refuse_pending(self, action: str) -> None:
         self.accumulator.forget_skipped_step()
@@ -124,16 +138,6 @@ class Stepping:
                 "call the fused optimizer's step() or zero_grad() first"
             )
 
-    def _note_step(self) -> None:
-        self._passes = 0
-        self._steps_of_others = 0
-
-
-def refuse_scaled_loss() -> None:
-    """For tables that are updated in the backward pass."""
-    if _scalers.any_has_scaled():
-        raise InputError(
-            "a GradScaler is in use, and tables that are updated in the backward pass would be trained on "
-            'scaled gradients, overflows included; pass update="step" to sharders(), and give '
-            "model.fused_optimizer to the scaler's step()"
-        )
+    def _note_step(self, tables: Collection[int]) -> None:
+        self._passes[list(tables)] = 0
+        self._steps_of_others[list(tables)] = 0

@@ -99,8 +99,9 @@ class Accumulator:
             # Where the sizes' sum is finite, so is the sum of any row's gradients.
             sizes = torch.stack([torch.linalg.vector_norm(each.values, 1) for each in self._kept]).sum()
             own = torch.maximum((~sizes.isfinite()).float(), found.reshape(()))
-            self._overflow = self._group.all_reduce(own.view(1), "max")
-            found.copy_(self._overflow.view_as(found))
+            found.copy_(self._group.all_reduce(own.view(1), "max").view_as(found))
+            # Not a copy, since another collection may yet set it.
+            self._overflow = found
 
     def forget_skipped_step(self) -> None:
         """A step that a `GradScaler` has skipped uses the gradients up, as any other does."""

@@ -139,9 +139,9 @@ class OutputExchange:
     def start_backward(self, gradient: Tensor) -> None:
         """Takes the output's gradient. It travels unscaled, or small values would vanish in fp16."""
         context = self._context
+        self.training.admit_backward()
         if len(self.training.frozen) == len(context.tables) and self._forward_arena is None:
             return
-        self.training.admit_backward()
         with phase(PhaseName.ASSEMBLY):
             gradients = self._new_vectors(self._clipped(gradient.contiguous().view(-1)))
             if len(self.layout.output.pieces):

@@ -20,23 +20,24 @@ def without_values(kind: type[torch.Tensor], device: torch.device) -> Any:
 
 
 class Scalers:
-    """The process's `GradScaler`s. Nothing in a backward pass says that its loss was scaled.
+    """The process's `GradScaler`s.
 
     To search the heap takes a while. But each enabled scaler refers to one function, so the search is made
-    only when that function's count of references has changed.
+    only when that function's count of references has changed, or a scaler has gone.
     """
 
     def __init__(self) -> None:
-        # The module has one, and so has the call that counts them.
-        self._references = 2
         self._found: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The function's module has one reference, and so has the call that counts them.
+        self._counts = (2, 0)
 
-    def any_has_scaled(self) -> bool:
+    def used(self) -> list[Any]:
+        """Those that have scaled a loss."""
         references = sys.getrefcount(grad_scaler._refresh_per_optimizer_state)
-        if references == 2:
-            return False
-        if references != self._references or not self._found:
-            self._references = references
+        if (references, len(self._found)) != self._counts:
             everything = gc.get_objects()
             self._found = weakref.WeakSet(x for x in everything if issubclass(type(x), torch.amp.GradScaler))
-        return any(getattr(each, "_scale", None) is not None for each in self._found)
+            self._counts = (references, len(self._found))
+        if not self._found:
+            return []
+        return [each for each in self._found if getattr(each, "_scale", None) is not None]

@@ -39,14 +39,14 @@ def small_problem(seed, preset=None):
         for n in range(3 if world == 2 else 2)
     ]
     step = rng.choice([{}, {}, {"dense_ms": 0.05, "pipeline": "sparse_dist"}])
-    if not step and seed % 3 == 0:
-        step = {"dense_ms": 0.05, "pipeline": "overlapped", "update": "step", "micro_batches": 4}
     workload = Workload(batch_size=rng.choice([4096, 65536]), tables=tables, **step)
     size = sum(table.num_embeddings * table.embedding_dim * 4 for table in workload.tables)
     room = int(size / world * rng.choice([0.7, 1.4, 9])) + 2**27
     hardware = rng.choice([None, "h100", HardwareProfile(latency=0.02)])
     devices = machine(world, local, "cuda", preset or hardware, hbm_cap=room)
     target = rng.choice(["coshard", "torchrec"])
+    if not step and target == "coshard" and seed % 2:
+        workload = workload.replace(dense_ms=0.05, pipeline="overlapped", update="step", micro_batches=4)
     if preset and target == "coshard":
         workload = workload.replace(exchange_dtype=rng.choice(["fp32", "int8/fp32"]))
     return Space.of(draft(workload, devices, target)).problem

@@ -172,13 +172,17 @@ def test_each_pipeline_equals_a_plain_loop_over_the_unsharded_model(kind):
 
 def each_steps_the_tables(group):
     lend_host_streams()
-    # That one refuses the tables' optimizer.
-    for name in sorted(set(PIPELINES) - COMPILING - {"TrainPipelineSparseDistOptStash"}):
+    for name in sorted(set(PIPELINES) - COMPILING):
         for use in (each for each in USES[name] if each.trains):
             model = sharded_clicks("sum", group, layout([0, 1], Replicate()), update="step")
-            pipeline = use.make(name, model, dense_and_tables(model), group.device)
+            optimizer = dense_optimizer(model) if name == STASHING else dense_and_tables(model)
+            pipeline = use.make(name, model, optimizer, group.device)
             given = iter(batches(group, STEPS))
-            losses = [pipeline.progress(given) for _ in STEPS]
+            losses = []
+            for _ in STEPS:
+                losses.append(pipeline.progress(given))
+                if name == STASHING:
+                    model.fused_optimizer.step()
             passes = use.loop.get("accumulated")
             twin = Clicks("sum", optimizer=None) if passes else Clicks("sum")
             expected = (

@@ -45,6 +45,8 @@ def small_problem(seed, preset=None):
     hardware = rng.choice([None, "h100", HardwareProfile(latency=0.02)])
     devices = machine(world, local, "cuda", preset or hardware, hbm_cap=room)
     target = rng.choice(["coshard", "torchrec"])
+    if not step and target == "coshard" and seed % 2:
+        workload = workload.replace(dense_ms=0.05, pipeline="overlapped", update="step", micro_batches=4)
     if preset and target == "coshard":
         workload = workload.replace(exchange_dtype=rng.choice(["fp32", "int8/fp32"]))
     return Space.of(draft(workload, devices, target)).problem

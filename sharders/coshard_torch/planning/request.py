@@ -232,7 +232,7 @@ class Request:
             reserve=reserve,
             exchange_dtype=_exchange_dtype(collections),
             unsharded=self._unsharded,
-            **wishes.step,
+            **_step_of(workload, collections, wishes.step),
         )
         blank = draft(workload, machine, plan_target(collections))
         return continuity.nearest_plan(blank, self._names) if continuity else search(blank)
@@ -262,6 +262,21 @@ def _warn_of_unfused_tables(plan: Plan) -> None:
             "Coshard's sharders have a fused Adam",
             stacklevel=5,
         )
+
+
+def _step_of(
+    workload: Workload, collections: Sequence[Collection], stated: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the sharders were told of the update overrides a measured workload's."""
+    told = {each.sharder.update for each in collections if each.is_ours}
+    has_micro_batches = stated.get("micro_batches", 1) > 1 or stated.get("pipeline") == "overlapped"
+    if has_micro_batches and ("backward" in told or not told):
+        raise InputError('micro-batches and their overlap need coshard_torch.sharders(update="step")')
+    if "step" in told or has_micro_batches:
+        return {"update": "step", **stated}
+    if workload.update == "step" and ("backward" in told or not told):
+        return {"update": "backward", "micro_batches": 1, "pipeline": "none", **stated}
+    return dict(stated)
 
 
 def _exchange_dtype(collections: Sequence[Collection]) -> ExchangeDtype:

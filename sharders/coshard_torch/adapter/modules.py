@@ -200,14 +200,27 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):
     @never_compiled
     def forward(self, *arguments: Any, **named: Any) -> Any:
         with self.engine.threads.lock:
-            return (self.stand_in or super().forward)(*arguments, **named)
+            return (self.stand_in or self._at_once)(*arguments, **named)
+
+    def _at_once(self, features: Any) -> Any:
+        """Without a pipeline the stages need none of TorchRec's awaitables, which cost the host time."""
+        context = Context()
+
+        def look_up() -> PendingOutput:
+            return self._look_up(self._send_counts(context, features).wait_for_counts().wait_for_ids())
+
+        self._note_caller()
+        return self.output_dist(context, outside_inference_mode(look_up))
+
+    def _note_caller(self) -> None:
+        if (forward := pipelined_forward(self)) is not self._caller.forward:
+            self._caller = Caller.behind(forward, self.engine.group.size)
 
     def create_context(self) -> Context:
         return Context()
 
     def input_dist(self, ctx: Context, features: Any) -> Any:
-        if (forward := pipelined_forward(self)) is not self._caller.forward:
-            self._caller = Caller.behind(forward, self.engine.group.size)
+        self._note_caller()
         counts = outside_inference_mode(lambda: self._send_counts(ctx, features))
         return KJTListSplitsAwaitable([IdStage(counts)], ctx)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import statistics
 import time
 import warnings
@@ -114,11 +115,14 @@ def spread(values):
 
 
 def peak_bytes(build, group):
-    """For each rank, how far building a step and running it raise its resident memory, less new code."""
+    """For each rank, how far building a step and running it raise its resident memory, less new code.
+
+    Shared memory counts on the rank that owns it, and not again on each that has read it.
+    """
     libc = ctypes.CDLL(None)
     gc.collect()
     libc.malloc_trim(0)
-    before = _status("VmRSS")
+    before = _status("VmRSS") - _read_from_peers()
     code = _status("RssFile")
     step = build()
     step()
@@ -127,7 +131,7 @@ def peak_bytes(build, group):
     code = _status("RssFile") - code
     Path("/proc/self/clear_refs").write_text("5")
     step()
-    return group.all_gather_data(_status("VmHWM") - before - code)
+    return group.all_gather_data(_status("VmHWM") - _read_from_peers() - before - code)
 
 
 def added_peak(action):
@@ -142,6 +146,13 @@ def added_peak(action):
     Path("/proc/self/clear_refs").write_text("5")
     action()
     return _status("VmHWM") - max(before, settled())
+
+
+def _read_from_peers():
+    mappings = re.findall(
+        r" r--s .*memfd:coshard.*\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text()
+    )
+    return 1024 * sum(map(int, mappings))
 
 
 def _status(field):

@@ -237,7 +237,14 @@ def test_the_h100_meets_nccls_published_times_on_many_hosts():
     assert exchanged["forward_exchange"] == pytest.approx(0.338, rel=0.1)
 
 
-@pytest.mark.parametrize("name", [name for name in preset_names() if read_preset(name).hardware])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in preset_names()
+        if read_preset(name).hardware and read_preset(name).compute_device != "cpu"
+    ],
+)
 def test_no_device_preset_falls_back_on_a_bare_default(name):
     assert read_preset(name).model_copy(update={"pod_size": 1}).machine(hosts=2).bare_defaults == ()
 

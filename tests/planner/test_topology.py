@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+import coshard
 from coshard import Cluster, HardwareProfile, InputError, Topology
 from coshard.topology.files import read_preset, read_topology
 from coshard.topology.presets import preset_names
@@ -133,7 +134,14 @@ def test_explicit_arguments_scale_a_presets_measured_rates():
     assert slow_memory.lookup_byte == pytest.approx(2 * plain.lookup_byte)
 
 
-@pytest.mark.parametrize("name", [name for name in preset_names() if read_preset(name).hardware])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in preset_names()
+        if read_preset(name).hardware and read_preset(name).compute_device != "cpu"
+    ],
+)
 def test_a_devices_memory_is_in_binary_units(name):
     assert HardwareProfile.preset(name).hbm_cap % 2**20 == 0
 
@@ -141,3 +149,22 @@ def test_a_devices_memory_is_in_binary_units(name):
 def test_a_910c_has_its_fast_links_only_within_its_own_host():
     machine = read_preset("ascend-910c").machine(hosts=4)
     assert (machine.pod_ranks, machine.near_bw, machine.inter_host_bw) == (16, 196e6, 24.5e6)
+
+
+def test_cpu_ranks_take_the_measured_profile_for_all_that_their_topology_leaves_unstated():
+    table = {
+        "name": "t",
+        "num_embeddings": 10**6,
+        "embedding_dim": 128,
+        "constraints": {"layouts": ["row_wise"]},
+    }
+    workload = coshard.Workload(batch_size=1024, tables=[table])
+    measured = HardwareProfile.preset("cpu-measured")
+    ours = coshard.make_plan(workload, Topology(4, "cpu"))
+    stock = coshard.make_plan(workload, Topology(4, "cpu"), target="torchrec")
+    assert (ours.machine.intra_host_bw, ours.machine.rates) == (measured.intra_host_bw, measured.rates)
+    assert (stock.machine.intra_host_bw, stock.machine.rates) == (Topology(4, "cpu").intra_host_bw, None)
+    # Each id's vector comes from one rank, where a plain exchange has one from all four.
+    assert ours.traffic().sum() / stock.traffic().sum() == pytest.approx(1 / 4, abs=0.01)
+    stated = coshard.make_plan(workload, Topology(4, "cpu", intra_host_bw=1e5, ddr_cap=2**34)).machine
+    assert (stated.intra_host_bw, stated.all_reduce_bw, stated.ddr_cap) == (1e5, None, (2**34,))

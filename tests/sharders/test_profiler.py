@@ -32,7 +32,7 @@ def within(event):
 
 
 def profiled_step(group):
-    model = sharded(Model(optimizer=torch.optim.Adagrad), LAYOUTS, group)
+    model = sharded(Model(optimizer=torch.optim.Adagrad), LAYOUTS, group, shared_memory=False)
     with mock.patch.object(phases, "record_function", side_effect=AssertionError("the profiler is off")):
         train(model, group, [0])
     with profile(activities=[ProfilerActivity.CPU]) as seen:

@@ -105,7 +105,7 @@ def with_a_lost_peer(group, how):
     if group.rank == 1:
         os._exit(0) if how == "has ended" else time.sleep(60)
     assert last.wait().eq(3).all()
-    with pytest.raises(CoshardError, match=f"rank 1 {how}"):
+    with pytest.raises(RuntimeError, match=f"rank 1 {how}"):
         transport.start_exchange(torch.zeros(MIB), sizes, sizes).wait()
     return "noticed"
 

@@ -62,6 +62,13 @@ class Output(BackwardSite, LazyAwaitable):
             self.finish()
         return self._value
 
+    def wait(self) -> Any:
+        """TorchRec's makes a span for the profiler even while that is off, and a step has its own."""
+        value = self._wait_impl()
+        for callback in self.callbacks:
+            value = callback(value)
+        return value
+
     def _finished(self, finish: Callable[[], Any]) -> Any:
         # A first look under no_grad, for a metric, must not cut the tables off from the loss.
         with torch.set_grad_enabled(self._grad_enabled):

@@ -62,7 +62,7 @@ class BatchReader:
         if ids.ndim != 1:
             raise InputError(f"has ids of the shape {tuple(ids.shape)}; they must be one flat run")
         length_type = torch.int32 if lengths.dtype == torch.int32 else torch.int64
-        batch = Batch(_copy(ids, torch.int64), _copy(lengths, length_type).view(-1), self._weights(given))
+        batch = Batch(_copy(ids, torch.int64), _copy(lengths, length_type).flatten(), self._weights(given))
         shape = BatchShape(self._key_of_feature, bags)
         return batch, shape, self._expansion(given, shape) if is_variable else None
 

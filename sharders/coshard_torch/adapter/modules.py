@@ -305,9 +305,9 @@ class ShardedBags(ShardedCollection):
             if ctx.expansion:
                 dims = self.engine.context.vector_layouts.dims
                 values = expand_bags(values, output.exchange.layout.host.heights, dims, ctx.expansion)
-            return KeyedTensor(
-                keys=self.output_keys, length_per_key=self._dims, values=values.to(self.output_dtype)
-            )
+            if values.dtype != self.output_dtype:
+                values = values.to(self.output_dtype)
+            return KeyedTensor(keys=self.output_keys, length_per_key=self._dims, values=values)
 
         return Output(keyed, self._caller.hook_site(output.token))
 

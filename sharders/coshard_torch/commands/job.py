@@ -18,6 +18,7 @@ from typer import Option
 
 from coshard.cli.console import run, say
 from coshard_torch import comm
+from coshard_torch.transport.post import LOST_PEER
 
 DeviceName = Annotated[
     str | None, Option("--device", help="cpu, cuda, npu or a plug-in. [default: the best found]")
@@ -76,7 +77,7 @@ def explain_failure(error: RuntimeError, timeout: float) -> str | None:
     None for any other error.
     """
     text = re.sub(r"^\[.*?\] ", "", str(error).strip())
-    if _LOST_RANK.search(text):
+    if _LOST_RANK.search(text) or LOST_PEER in text:
         return f"another rank died, or was silent for {timeout:g} s ({text})"
     if library := re.search("NCCL|HCCL", text):
         return f"{library[0]} failed: {text}"

@@ -28,6 +28,21 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return (tensor.pin_memory() if is_real else tensor).to(device, non_blocking=True)
 
 
+def tensor_of(array: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(array)
+    vars(tensor)["as_array"] = array
+    return tensor
+
+
+def array_of(tensor: Tensor) -> NDArray[Any]:
+    """It is kept on the tensor, since a small step would spend a twentieth of its time converting."""
+    known = vars(tensor)
+    if "as_array" not in known:
+        known["as_array"] = tensor.numpy()
+    array: NDArray[Any] = known["as_array"]
+    return array
+
+
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A large CPU buffer comes from NumPy, which asks Linux for huge pages.
 

@@ -20,6 +20,7 @@ from coshard.errors import CoshardError
 from coshard_torch.transport.peers import Peer
 from coshard_torch.transport.pool import Bytes, Pool
 
+LOST_PEER = "a message in shared memory did not come"
 MOST_IN_A_NOTE = 2**16
 # Past this many unread bytes, small parts go by the pool too. A full socket would make its sender wait.
 _MOST_UNREAD = 3 * 2**15
@@ -72,6 +73,15 @@ class Post:
             put(landing, part)
             line.finish(number)
 
+    def trim(self) -> None:
+        """Gives the system what memory it can. The garbage collector may call it at any moment."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._catch_up()
+            finally:
+                self._lock.release()
+            self.pool.trim()
+
     def drop(self, number: int, rank: int) -> None:
         """For a part that will not be received. The garbage collector may call it at any moment."""
         self._lines[rank].unwanted.add(number)
@@ -121,7 +131,7 @@ class _Line:
     def wait_for(self, number: int) -> Bytes:
         while number not in self.arrived:
             if self._has_ended:
-                raise CoshardError(f"rank {self._rank} has ended, and this rank was waiting for its message")
+                raise _lost(f"rank {self._rank} has ended, and this rank was waiting for its message")
             self._sleep(self._readable)
             self._read_one()
         return self.arrived[number]
@@ -173,9 +183,14 @@ class _Line:
 
     def _sleep(self, until: select.poll) -> None:
         if not until.poll(min(1000 * self._timeout, 2**31 - 1)):
-            raise CoshardError(
+            raise _lost(
                 f"rank {self._rank} has not answered within the group's timeout of {self._timeout:g} s"
             )
+
+
+def _lost(how: str) -> RuntimeError:
+    """Of the type that gloo raises, which scripts catch to restart."""
+    return RuntimeError(f"{LOST_PEER}: {how}")
 
 
 def _poll_for(connection: socket.socket, events: int) -> select.poll:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from coshard.schedule.channel import Message
 from coshard_torch.comm.group import Group, Pending
+from coshard_torch.primitives.data import array_of
 from coshard_torch.transport.codecs import Codec
 from coshard_torch.transport.pool import Bytes
 from coshard_torch.transport.post import MOST_IN_A_NOTE, Post
@@ -18,6 +20,7 @@ from coshard_torch.transport.transport import InFlight, Transport
 
 # gloo's all-reduce cuts a tensor into segments of at most this size, and gives each rank at least two.
 _GLOO_SEGMENT_BYTES = 2**20
+_OF_A_STEP = (torch.float32, torch.int64, torch.uint8)
 _NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -27,7 +30,7 @@ class SharedMemoryTransport(Transport):
     def __init__(self, group: Group, device: torch.device, post: Post) -> None:
         super().__init__(group, device)
         self._post = post
-        weakref.finalize(self, post.pool.trim).atexit = False
+        weakref.finalize(self, _trim, post, os.getpid()).atexit = False
 
     def for_state(self) -> Transport:
         return Transport(self.group, self.device)
@@ -117,8 +120,17 @@ class _Sum:
         self._sums.wait()
 
 
+def _trim(post: Post, owner: int) -> None:
+    """A forked worker that collects its copy of a model must leave the rank's sockets and memory alone."""
+    if os.getpid() == owner:
+        post.trim()
+
+
 def _bytes_of(tensor: Tensor) -> Bytes:
-    return tensor.view(torch.uint8).numpy() if tensor.numel() else _NO_BYTES
+    if not tensor.numel():
+        return _NO_BYTES
+    # NumPy lacks some of the types that codecs give.
+    return array_of(tensor if tensor.dtype in _OF_A_STEP else tensor.view(torch.uint8)).view(np.uint8)
 
 
 def _parts(whole: Bytes, first: int, sizes: Sequence[int], itemsize: int) -> dict[int, Bytes]:

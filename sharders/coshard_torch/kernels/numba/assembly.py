@@ -13,7 +13,7 @@ from coshard_torch.kernels.numba.rows import (
     stream_row,
 )
 from coshard_torch.kernels.numba.simd import finish_streaming
-from coshard_torch.primitives.data import DeviceAssembly, Routed
+from coshard_torch.primitives.data import DeviceAssembly, Routed, array_of
 
 # Pieces lie side by side in the output, so all of them are made for this many rows before the next rows.
 # That keeps the output's pages and cache lines at hand while each is filled.
@@ -30,10 +30,10 @@ def assemble(
     routed: Routed | None = None,
     scales: Tensor | None = None,
 ) -> None:
-    arguments = arena.numpy(), output.numpy(), pieces.pieces.host, pieces.blocks.host, floats(scales)
-    run(_move_in_order, shares_for(len(arena)), *arguments, True)
+    arguments = array_of(arena), array_of(output), pieces.pieces.host, pieces.blocks.host, floats(scales)
+    run(_move_in_order, shares_for(arena.numel()), *arguments, True)
     if routed is not None and pieces.gathers:
-        run(_gather, shares_for(len(output)), *arguments, *_entries(routed))
+        run(_gather, shares_for(output.numel()), *arguments, *_entries(routed))
 
 
 def scatter(
@@ -43,14 +43,19 @@ def scatter(
     routed: Routed | None = None,
     scales: Tensor | None = None,
 ) -> None:
-    arguments = arena.numpy(), output.numpy(), pieces.pieces.host, pieces.blocks.host, floats(scales)
-    run(_move_in_order, shares_for(len(arena)), *arguments, False)
+    arguments = array_of(arena), array_of(output), pieces.pieces.host, pieces.blocks.host, floats(scales)
+    run(_move_in_order, shares_for(arena.numel()), *arguments, False)
     if routed is not None and pieces.gathers:
-        run(_spread_gathered, shares_for(len(output)), *arguments, *_entries(routed))
+        run(_spread_gathered, shares_for(output.numel()), *arguments, *_entries(routed))
 
 
 def _entries(routed: Routed) -> tuple[Array, Array, Array, Array]:
-    return routed.offsets.numpy(), routed.part.numpy(), routed.vector.numpy(), floats(routed.batch.weights)
+    return (
+        array_of(routed.offsets),
+        array_of(routed.part),
+        array_of(routed.vector),
+        floats(routed.batch.weights),
+    )
 
 
 @kernel

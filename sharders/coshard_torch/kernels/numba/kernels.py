@@ -21,6 +21,7 @@ from coshard import schedule
 from coshard.numba_cache import compile_and_keep
 from coshard.upstream import WITHOUT_RUNTIME
 from coshard_torch import primitives
+from coshard_torch.primitives.data import array_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
@@ -68,7 +69,7 @@ def floats(tensor: Tensor | None) -> Array:
     """Numba has no fp16, so those values are passed as their bits. A missing tensor is an empty array."""
     if tensor is None:
         return NO_FLOATS
-    array = tensor.numpy()
+    array = array_of(tensor)
     return array.view(np.uint16) if tensor.dtype == torch.float16 else array
 
 

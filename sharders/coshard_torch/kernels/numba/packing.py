@@ -8,13 +8,13 @@ from coshard.arrays import Ints
 from coshard.schedule.wire import WEIGHT_BYTES
 from coshard_torch.kernels.numba.kernels import Array, floats, helper, kernel, run, share_of, shares_for
 from coshard_torch.kernels.numba.simd import read_float, read_int16, read_int32, read_int64, write_bytes
-from coshard_torch.primitives.data import Bags, Records, Routed
+from coshard_torch.primitives.data import Bags, Records, Routed, array_of, tensor_of
 
 
 def pack(routed: Routed, requests: Records, message: Tensor) -> None:
-    as_given = routed.batch.ids.numpy(), routed.offsets.numpy(), floats(routed.batch.weights)
-    as_sorted = routed.rows.numpy(), routed.lengths.numpy(), floats(routed.weights)
-    run(_pack, shares_for(len(message)), requests.host, *as_given, *as_sorted, message.numpy())
+    as_given = array_of(routed.batch.ids), array_of(routed.offsets), floats(routed.batch.weights)
+    as_sorted = array_of(routed.rows), array_of(routed.lengths), floats(routed.weights)
+    run(_pack, shares_for(message.numel()), requests.host, *as_given, *as_sorted, array_of(message))
 
 
 def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -> Bags:
@@ -22,8 +22,10 @@ def unpack(message: Tensor, requests: Records, id_edges: Ints, weighted: bool) -
     offsets = np.empty(requests.host["vectors"].sum() + 1, np.int64)
     weights = message.new_empty(len(rows), dtype=torch.float32) if weighted else None
     offsets[-1] = len(rows)
-    run(_unpack, shares_for(len(message)), requests.host, message.numpy(), rows, offsets, floats(weights))
-    return Bags(torch.from_numpy(rows), torch.from_numpy(offsets), weights, id_edges)
+    run(
+        _unpack, shares_for(message.numel()), requests.host, array_of(message), rows, offsets, floats(weights)
+    )
+    return Bags(tensor_of(rows), tensor_of(offsets), weights, id_edges)
 
 
 @kernel

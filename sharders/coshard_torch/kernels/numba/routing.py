@@ -1,7 +1,6 @@
 """`route`, lane by lane. A lane's sorted ids take the places of its entries, so lanes never meet."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from coshard.schedule.header import Tally
@@ -10,23 +9,23 @@ from coshard.schedule.wire import Signal
 from coshard_torch.kernels.numba.hashing import bucket_start, mix, spot_of
 from coshard_torch.kernels.numba.kernels import Array, Record, floats, helper, kernel, run, shares_for
 from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
-from coshard_torch.primitives.data import Batch, Lanes, Routed
+from coshard_torch.primitives.data import Batch, Lanes, Routed, array_of, tensor_of
 
 # Sorting an id takes about as long as copying this many values.
 _VALUES_PER_ID = 16
 
 
 def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
-    found = Tally.of(tally.numpy(), len(lanes.lanes), len(lanes.parts))
-    ids = batch.ids.numpy()
-    entries = lanes.layers * len(batch.ids)
-    offsets = np.empty(len(batch.lengths) + 1, np.int64)
+    found = Tally.of(array_of(tally), len(lanes.lanes), len(lanes.parts))
+    ids = array_of(batch.ids)
+    entries = lanes.layers * len(ids)
+    offsets = np.empty(batch.lengths.numel() + 1, np.int64)
     lengths = np.zeros(lanes.sorted_lengths, np.int32)
     part = np.empty(entries, np.int32)
     vector = np.empty(entries, np.int32)
     rows = np.empty(entries, np.int64)
     weights = np.empty(0 if batch.weights is None else entries, np.float32)
-    if _add_up(batch.lengths.numpy(), len(ids), offsets):
+    if _add_up(array_of(batch.lengths), len(ids), offsets):
         shares = shares_for(len(ids) + entries * _VALUES_PER_ID)
         summaries = np.zeros(shares, found.summary.dtype)
         tables = (lanes.lanes.host, found.lanes, found.parts)
@@ -41,16 +40,15 @@ def route(batch: Batch, lanes: Lanes, tally: Tensor) -> Routed:
         found.summary[0] = tuple(map(max, zip(*summaries.tolist(), strict=True)))
     else:
         found.summary["flags"] = Signal.BAD_LENGTHS
-    as_tensor = torch.from_numpy
-    sorted_weights = None if batch.weights is None else as_tensor(weights)
+    sorted_weights = None if batch.weights is None else tensor_of(weights)
     return Routed(
         batch,
-        as_tensor(offsets),
-        as_tensor(part),
-        as_tensor(vector),
-        as_tensor(rows),
+        tensor_of(offsets),
+        tensor_of(part),
+        tensor_of(vector),
+        tensor_of(rows),
         sorted_weights,
-        as_tensor(lengths),
+        tensor_of(lengths),
     )
 
 

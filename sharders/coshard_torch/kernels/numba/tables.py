@@ -24,7 +24,7 @@ from coshard_torch.kernels.numba.rows import (
 from coshard_torch.kernels.numba.simd import address, finish_streaming, prefetch
 from coshard_torch.kernels.numba.sorting import COUNTERS, bits_of, sort_words
 from coshard_torch.kernels.numba.sums import factor_of, sum_rows
-from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors
+from coshard_torch.primitives.data import Bags, Records, Storage, UpdateRule, Vectors, array_of
 
 # Shares take turns at the rows of a tile in runs of 2 ** this, so that two seldom write one cache line.
 _RUN_BITS = 4
@@ -59,17 +59,23 @@ def update(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, r
 
 
 def sum_gradients(storage: Storage, bags: Bags, replies: Records, gradients: Vectors, sums: Tensor) -> None:
-    run(_sum_gradients, _shares(storage, bags), sums.numpy(), *_arrays(storage, bags, replies, gradients))
+    run(_sum_gradients, _shares(storage, bags), array_of(sums), *_arrays(storage, bags, replies, gradients))
 
 
 def apply(storage: Storage, sums: Tensor, reads: Tensor, rule: UpdateRule) -> None:
     run(
-        _apply, shares_for(len(sums)), *_state(storage), storage.tiles.host, sums.numpy(), reads.numpy(), rule
+        _apply,
+        shares_for(sums.numel()),
+        *_state(storage),
+        storage.tiles.host,
+        array_of(sums),
+        array_of(reads),
+        rule,
     )
 
 
 def mark(marks: Tensor, rows: Tensor) -> None:
-    _mark(marks.numpy(), rows.numpy())
+    _mark(array_of(marks), array_of(rows))
 
 
 def _shares(storage: Storage, bags: Bags) -> int:
@@ -78,12 +84,12 @@ def _shares(storage: Storage, bags: Bags) -> int:
 
 
 def _state(storage: Storage) -> tuple[Array, Array, Array]:
-    return floats(storage.weights), storage.momenta.numpy(), storage.squares.numpy()
+    return floats(storage.weights), array_of(storage.momenta), array_of(storage.squares)
 
 
 def _arrays(storage: Storage, bags: Bags, replies: Records, vectors: Vectors) -> tuple[Array, ...]:
-    given = bags.rows.numpy(), bags.offsets.numpy(), floats(bags.weights)
-    return storage.tiles.host, replies.host, *given, vectors.arena.numpy(), vectors.output.numpy()
+    given = array_of(bags.rows), array_of(bags.offsets), floats(bags.weights)
+    return storage.tiles.host, replies.host, *given, array_of(vectors.arena), array_of(vectors.output)
 
 
 @kernel

@@ -24,6 +24,7 @@ from coshard_torch.step.context import BatchShape
 from coshard_torch.tables.optimizer import OptimizerSpec
 
 ROUNDS = 9
+OF_FIXED_TABLES = [name for name in PRIMITIVES if name not in ("resolve", "renew", "mark")]
 
 
 def case_of(workload, group):
@@ -40,7 +41,7 @@ def case_of(workload, group):
 def report_primitives(workloads, group, kernel):
     bandwidth = copy_bandwidth(group.device)
     print(f"A copy moves {bandwidth / 1e6:.1f} GB/s. Below are ms, and the share of that rate")
-    print(f"{'model':16}", *(f"{name:>13}" for name in PRIMITIVES))
+    print(f"{'model':16}", *(f"{name:>13}" for name in OF_FIXED_TABLES))
     for name, workload in workloads.items():
         calls = run_trial(case_of(workload, group), backend_for(group.device, kernel), group.device, False)
         timed = time_calls(calls, group.device)
@@ -48,7 +49,7 @@ def report_primitives(workloads, group, kernel):
             f"{name:16}",
             *(
                 f"{timed[p].ms:8.2f} {timed[p].least_bytes / timed[p].ms / bandwidth:4.2f}"
-                for p in PRIMITIVES
+                for p in OF_FIXED_TABLES
             ),
         )
 

@@ -450,8 +450,8 @@ def last_life(group, optimizer, seeds, world_sizes, folder):
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(3),
-        pytest.param(range(3, 13), marks=pytest.mark.slow),
+        range(1),
+        pytest.param(range(1, 13), marks=pytest.mark.slow),
         pytest.param(range(13, 23), marks=pytest.mark.slow),
     ],
     ids=str,

@@ -43,7 +43,8 @@ def test_a_layout_that_torchrec_lacks_has_the_nearest_of_its_types(kind):
     workload = coshard.Workload(batch_size=8, tables=TABLES, constraints=[{"tables": "*", "layouts": [kind]}])
     plan = coshard.make_plan(workload, coshard.Cluster([coshard.Topology(2, "cpu")] * 2))
     entry = coshard_torch.sharding_plan(plan, Model(device="meta")).plan["sparse"]["a"]
-    assert entry.sharding_type == ("row_wise" if len(entry.ranks) == 4 else "table_row_wise")
+    is_in_one_host = kind == "co_sharded" and len(entry.ranks) == 2
+    assert entry.sharding_type == ("table_row_wise" if is_in_one_host else "row_wise")
 
 
 def planned(wanted, optimizer=None, has_enumerator=True):

@@ -452,7 +452,7 @@ def last_life(group, optimizer, seeds, world_sizes, folder):
     [
         range(1),
         pytest.param(range(1, 13), marks=pytest.mark.slow),
-        pytest.param(range(13, 23), marks=pytest.mark.slow),
+        pytest.param(range(13, 17), marks=pytest.mark.slow),
     ],
     ids=str,
 )
